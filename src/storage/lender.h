@@ -1,0 +1,28 @@
+/* Lends page-cache pages to slots, so that a cached checkpoint is used without a copy.
+ *
+ * A mapped file that is truncated or rewritten gives SIGBUS or mixed bytes. So pages are lent only
+ * while the lender holds a kernel read lease on the file, which makes a writer wait until every
+ * lent page has been replaced, in place, by a private copy. */
+#ifndef NORIA_LENDER_H
+#define NORIA_LENDER_H
+
+#include "storage/file.h"
+
+/* Every function but noria_lender_close() may be called from any thread, concurrently. */
+typedef struct noria_lender noria_lender;
+
+noria_status noria_lender_open(noria_lender **out, noria_error *err);
+
+/* Turns what is still lent into private copies. Call it before closing the files. */
+void noria_lender_close(noria_lender *lender);
+
+/* Maps and populates the range over `dst`, privately and writable, if all of it is cached and that
+ * is safe. `dst` lies in memory from noria_host_alloc(); alignment is as for noria_file_read().
+ * On false, `dst` is still ordinary memory. */
+bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, uint64_t bytes,
+                       void *dst);
+
+/* Makes whatever was lent inside this range ordinary memory again, with undefined contents. */
+void noria_lender_recall(noria_lender *lender, void *start, uint64_t bytes);
+
+#endif

@@ -1,0 +1,30 @@
+/* The spill file: private, nameless, made at first use and gone with the process. */
+#ifndef NORIA_SPILL_H
+#define NORIA_SPILL_H
+
+#include "base/base.h"
+
+/* Every function but noria_spill_close() may be called from any thread, concurrently. Offsets and
+ * buffers are multiples of NORIA_PAGE, and sizes are rounded up to one. I/O bypasses the page
+ * cache where it can. Failures are NORIA_E_SPILL and name the folder. */
+typedef struct noria_spill noria_spill;
+
+/* Touches no disk. `dir` NULL means the user's cache folder. */
+noria_status noria_spill_open(const char *dir, noria_spill **out, noria_error *err);
+void noria_spill_close(noria_spill *spill);
+
+/* Book-keeping alone, quick enough to call under a lock: the file is made by the first write. */
+noria_status noria_spill_alloc(noria_spill *spill, uint64_t bytes, uint64_t *offset,
+                               noria_error *err);
+void noria_spill_free(noria_spill *spill, uint64_t offset, uint64_t bytes);
+
+noria_status noria_spill_write(noria_spill *spill, uint64_t offset, uint64_t bytes, const void *src,
+                               noria_error *err);
+noria_status noria_spill_read(noria_spill *spill, uint64_t offset, uint64_t bytes, void *dst,
+                              noria_error *err);
+
+/* A private, writable mapping of written bytes; end it with noria_unmap() before freeing them. */
+noria_status noria_spill_map(noria_spill *spill, uint64_t offset, uint64_t bytes, void **data,
+                             noria_error *err);
+
+#endif

@@ -1,0 +1,61 @@
+"""Run and fine-tune models that do not fit in GPU memory or RAM.
+
+Names are imported on first use, because importing PyTorch takes seconds. No submodule may share a
+name with a function here: importing it would replace the function.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from noria.errors import BudgetError, NoriaError, SourceError
+    from noria.loading import load
+    from noria.offloading import find, offload, prefetch
+    from noria.run import Offload
+    from noria.scope import onload
+    from noria.stash import Stash
+    from noria.stats import Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "NoriaError",
+    "Offload",
+    "SourceError",
+    "Stash",
+    "Stats",
+    "find",
+    "load",
+    "offload",
+    "onload",
+    "prefetch",
+]
+
+_MODULE_OF = {
+    "BudgetError": "errors",
+    "NoriaError": "errors",
+    "Offload": "run",
+    "SourceError": "errors",
+    "Stash": "stash",
+    "Stats": "stats",
+    "find": "offloading",
+    "load": "loading",
+    "offload": "offloading",
+    "onload": "scope",
+    "prefetch": "offloading",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept every misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'noria' has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"noria.{_MODULE_OF[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,18 @@
+/* Devices as capsules that pass from noria.devices to a runtime or a stash. */
+#ifndef NORIA_PY_DEVICE_H
+#define NORIA_PY_DEVICE_H
+
+#include <Python.h>
+
+#include "noria.h"
+
+/* Adds open_cpu(), open_cuda() and open_torch() to the module. Returns -1 with an exception set. */
+int noria_py_add_device(PyObject *module);
+
+/* Moves the device out of a capsule, which can be done once: the caller now owns *out.
+ * Returns -1 with an exception set. A device from open_torch() takes the GIL in its entries, on
+ * noria's threads too, so whoever waits for its runtime or stash, or closes it, must release the
+ * GIL first. */
+int noria_py_take_device(PyObject *capsule, noria_device *out);
+
+#endif

@@ -1,0 +1,69 @@
+# libnoria, libnoria_formats and the Python extension. `pip install` builds the extension alone.
+cmake_minimum_required(VERSION 3.20...3.30)
+
+file(STRINGS include/noria.h version_line REGEX "^#define NORIA_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(noria VERSION ${version} LANGUAGES C
+        DESCRIPTION "Stream model weights from disk to host to device inside hard byte budgets")
+
+option(NORIA_FORMATS "Build libnoria_formats, which needs Jansson" ON)
+option(NORIA_PYTHON "Build the Python extension" OFF)
+option(NORIA_TESTS "Build the tests, which need cmocka, the examples and the benchmarks" OFF)
+option(NORIA_WERROR "Make warnings errors" OFF)
+set(NORIA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_definitions(_GNU_SOURCE=1 _FILE_OFFSET_BITS=64)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+                    -Wformat-security -Werror=implicit-function-declaration
+                    $<$<BOOL:${NORIA_WERROR}>:-Werror>)
+if(NORIA_SANITIZE)
+  add_compile_options(-fsanitize=${NORIA_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${NORIA_SANITIZE})
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+# Compiles sources once, into `name` (shared) and `name`_static. Both files are called lib`name`.
+function(noria_library name)
+  add_library(${name}_objects OBJECT ${ARGN})
+  target_include_directories(${name}_objects PRIVATE include src)
+  set_target_properties(${name}_objects PROPERTIES C_VISIBILITY_PRESET hidden)
+
+  add_library(${name} SHARED $<TARGET_OBJECTS:${name}_objects>)
+  add_library(${name}_static STATIC $<TARGET_OBJECTS:${name}_objects>)
+  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION}
+                                           SOVERSION ${PROJECT_VERSION_MAJOR})
+  set_target_properties(${name}_static PROPERTIES OUTPUT_NAME ${name})
+  foreach(target ${name} ${name}_static)
+    add_library(noria::${target} ALIAS ${target})
+    target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                                   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+    target_link_libraries(${target} PRIVATE Threads::Threads ${CMAKE_DL_LIBS} m)
+  endforeach()
+endfunction()
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB formats_sources CONFIGURE_DEPENDS src/formats/*.c)
+list(REMOVE_ITEM sources ${formats_sources} "")
+noria_library(noria ${sources})
+
+if(NORIA_PYTHON)
+  include(cmake/python.cmake)
+endif()
+if(NORIA_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

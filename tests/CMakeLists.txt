@@ -1,0 +1,60 @@
+# One cmocka program for each c/test_*.c, the libraries that tests load, and the C benchmarks.
+find_path(CMOCKA_INCLUDE_DIR cmocka.h REQUIRED)
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src . c)
+add_compile_definitions(NORIA_TEST_LIB_DIR="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}"
+                        NORIA_TEST_SOURCE_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+
+add_library(test_base INTERFACE)
+target_include_directories(test_base SYSTEM INTERFACE ${CMOCKA_INCLUDE_DIR})
+target_link_libraries(test_base INTERFACE noria_static ${CMOCKA_LIBRARY})
+
+file(GLOB support_sources CONFIGURE_DEPENDS c/support/*.c)
+if(support_sources)
+  add_library(test_support STATIC ${support_sources})
+  target_link_libraries(test_support PUBLIC test_base)
+else()
+  add_library(test_support ALIAS test_base)
+endif()
+
+# The shared libraries that tests load at run time.
+add_custom_target(test_libraries)
+add_custom_target(c_tests)
+
+file(GLOB test_sources CONFIGURE_DEPENDS c/test_*.c)
+foreach(source ${test_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  add_dependencies(${name} test_libraries)
+  add_dependencies(c_tests ${name})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+endforeach()
+
+file(GLOB bench_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/*.c)
+add_custom_target(c_benchmarks)
+foreach(source ${bench_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} ${source})
+  target_link_libraries(bench_${name} PRIVATE noria_static)
+  add_dependencies(c_benchmarks bench_${name})
+endforeach()
+
+# These come last, so that they can add to the test programs above.
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+foreach(list ${lists})
+  get_filename_component(folder ${list} DIRECTORY)
+  get_filename_component(name ${folder} NAME)
+  add_subdirectory(${folder} ${name})
+  get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
+  foreach(target ${targets})
+    get_target_property(type ${target} TYPE)
+    if(type MATCHES "SHARED_LIBRARY|MODULE_LIBRARY")
+      add_dependencies(test_libraries ${target})
+    elseif(type STREQUAL "EXECUTABLE")
+      add_dependencies(c_tests ${target})
+    endif()
+  endforeach()
+endforeach()

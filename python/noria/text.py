@@ -1,0 +1,24 @@
+"""Puts names from files, and sizes, into one line of text for people."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import islice
+
+
+def printable(text: str, limit: int | None = None, keep: str = "") -> str:
+    """Escape whatever a terminal would act on, except the characters in `keep`."""
+    if limit is not None and len(text) > limit:
+        text = text[:limit] + "..."
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def quoted(name: str) -> str:
+    """Return a name from a file, in quotes, printable and of bounded length."""
+    return f"'{printable(name, limit=200)}'"
+
+
+def listed(names: Collection[str], most: int = 5) -> str:
+    """Return the first few names, quoted, and how many more there are."""
+    shown = ", ".join(quoted(name) for name in islice(names, most))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,0 +1,48 @@
+/* What the files of the extension share: errors, waiting off the GIL, runtimes and DLPack. */
+#ifndef NORIA_EXT_BINDING_H
+#define NORIA_EXT_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+
+#include "noria.h"
+
+/* Each adds its names to the module, and returns 0, or -1 with an exception set. */
+int noria_py_add_runtime(PyObject *module);
+int noria_py_add_lease(PyObject *module);
+int noria_py_add_weight(PyObject *module);
+int noria_py_add_call(PyObject *module);
+int noria_py_add_device(PyObject *module);
+int noria_py_add_stash(PyObject *module);
+
+/* Raises the exception that stands for `err` and returns NULL. An exception that is already set
+ * (by noria_py_interrupted(), say) stays. */
+PyObject *noria_py_raise(const noria_error *err);
+
+/* For `interrupted` callbacks, with the GIL released: runs signal handlers, and returns non-zero,
+ * with the exception set on this thread, if one raised. `context` is unused. */
+int noria_py_interrupted(void *context);
+
+/* "O&" converters to a uint64_t and a uint32_t, which refuse what does not fit. */
+int noria_py_u64(PyObject *number, void *out);
+int noria_py_u32(PyObject *number, void *out);
+
+/* Makes a type and adds it to the module. The result is borrowed for ever; NULL on failure. */
+PyTypeObject *noria_py_add_type(PyObject *module, PyType_Spec *spec);
+
+/* The last step of a tp_dealloc. */
+void noria_py_free(PyObject *self);
+
+/* A DLPack capsule of `bytes` bytes at `data`, as 1-d uint8. `drop(context)` is called exactly
+ * once: when the tensor's last view dies, when the capsule dies unused, or at once if this returns
+ * NULL. It may run on any thread, without the GIL, and after Python has shut down. */
+PyObject *noria_py_export(void *data, uint64_t bytes, int device_type, int device_index,
+                          void (*drop)(void *context), void *context);
+
+/* The runtime of a _core.Runtime, which stays open until the matching noria_py_leave(); NULL, with
+ * an exception set, if it is closed or `object` is of another type. Both need the GIL. */
+noria_runtime *noria_py_enter(PyObject *object);
+void noria_py_leave(PyObject *object);
+
+#endif

@@ -18,6 +18,12 @@ def quoted(name: str) -> str:
     return f"'{printable(name, limit=200)}'"
 
 
+def first_line(error: BaseException) -> str:
+    """Return the gist of another library's error, whose message can run to pages."""
+    paragraph = str(error).strip().partition("\n\n")[0]
+    return printable(" ".join(paragraph.split()).rstrip("."), limit=300) or type(error).__name__
+
+
 def listed(names: Collection[str], most: int = 5) -> str:
     """Return the first few names, quoted, and how many more there are."""
     shown = ", ".join(quoted(name) for name in islice(names, most))

@@ -21,7 +21,7 @@ from noria.checkpoint.torch_file import is_torch_file, read_torch_file
 from noria.homes import Home
 from noria.text import listed, quoted
 
-__all__ = ["StoredTensor", "homes_for", "read_checkpoint", "shard_map", "standard_names", "weights_file"]
+__all__ = ["StoredTensor", "homes_for", "leaves_folder", "read_checkpoint", "shard_map", "standard_names", "weights_file"]
 
 _STANDARD_FILES = (
     ("model", "safetensors"),
@@ -113,6 +113,11 @@ def _candidates(names: Iterable[str], suffix: str) -> list[str]:
     return [name for name in names if name.endswith(suffix) and not name.startswith(".")]
 
 
+def leaves_folder(name: str) -> bool:
+    """Whether a file name points outside its folder. Links may: the hub's cache is made of them."""
+    return os.path.isabs(name) or ".." in PurePosixPath(name).parts
+
+
 def shard_map(index: str) -> dict[str, str]:
     """Return an index's shard names by tensor name. None of them leaves the index's folder."""
     weight_map = read_json(index).get("weight_map")
@@ -124,8 +129,7 @@ def shard_map(index: str) -> dict[str, str]:
         if not isinstance(shard, str) or not shard or "\0" in shard:
             raise bad_file(index, f"gives no file name for tensor {quoted(name)}")
     for shard in dict.fromkeys(weight_map.values()):
-        # Links are followed: the hub's cache is made of them.
-        if os.path.isabs(shard) or ".." in PurePosixPath(shard).parts:
+        if leaves_folder(shard):
             raise bad_file(index, f"names the shard {quoted(shard)}, which is outside its folder")
     return weight_map
 

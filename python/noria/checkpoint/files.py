@@ -111,7 +111,12 @@ def parse_json(path: str, data: bytes, what: str, **hooks: Any) -> dict[str, Any
 
 
 def read_json(path: str) -> dict[str, Any]:
-    """Read a config or an index, in any Unicode encoding, with or without a byte order mark."""
+    """Read a config or an index."""
+    return parse_json(path, read_text(path).encode(), "the file")
+
+
+def read_text(path: str) -> str:
+    """Read a text file in any Unicode encoding, with or without a byte order mark."""
     with CheckpointFile(path) as file:
         file.refuse_placeholders()
         if file.size > MAX_HEADER_BYTES:
@@ -119,10 +124,9 @@ def read_json(path: str) -> dict[str, Any]:
         data = file.read(0, file.size)
     encoding = json.detect_encoding(data)
     try:
-        data = data.decode(encoding).encode()
+        return data.decode(encoding)
     except UnicodeError:
         raise bad_file(path, f"is not {encoding.upper()} text; save it as UTF-8") from None
-    return parse_json(path, data, "the file")
 
 
 def _check_complexity(path: str, data: bytes, what: str) -> None:

@@ -51,7 +51,7 @@ _DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if 
 
 
 def read_safetensors(file: CheckpointFile) -> dict[str, StoredTensor]:
-    """Return the file's tensors in the order of their bytes."""
+    """Return the file's tensors in the order of their names, as the package lists them."""
     header, data_start = _read_header(file)
     header.pop("__metadata__", None)
     if len(header) > MAX_TENSORS:
@@ -66,7 +66,7 @@ def read_safetensors(file: CheckpointFile) -> dict[str, StoredTensor]:
             pass
     except (SafetensorError, OSError) as error:
         raise bad_file(file.path, f"is not a valid safetensors file ({error})") from None
-    return dict(tensors)
+    return dict(sorted(tensors))
 
 
 def _read_header(file: CheckpointFile) -> tuple[dict[str, Any], int]:

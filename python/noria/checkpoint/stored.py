@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from dataclasses import dataclass
 
 import torch
@@ -56,5 +57,17 @@ class StoredTensor:
         if self.nbytes:
             with CheckpointFile(self.path) as file:
                 file.read_into(raw.numpy().data, self.offset)
+        return self._over(raw)
+
+    def mapped(self) -> torch.Tensor:
+        """Map the tensor, which is not empty, privately. Nothing is read until it is touched."""
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        with CheckpointFile(self.path) as file:
+            pages = mmap.mmap(
+                file.fd, skipped + self.nbytes, mmap.MAP_PRIVATE, offset=self.offset - skipped
+            )
+        return self._over(torch.frombuffer(pages, dtype=torch.uint8, offset=skipped))
+
+    def _over(self, raw: torch.Tensor) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device="cpu")
         return tensor.set_(raw.untyped_storage(), 0, self.shape, self.strides)

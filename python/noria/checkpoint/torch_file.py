@@ -20,7 +20,7 @@ from noria.checkpoint.files import (
     bad_file,
 )
 from noria.checkpoint.stored import StoredTensor
-from noria.text import quoted
+from noria.text import first_line, quoted
 
 _SAVE_AGAIN = "load it with PyTorch and save it again, or convert it to safetensors"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field
@@ -131,8 +131,8 @@ def _unpickle(
         cause = f"holds {what}, and unpickling that could run code; save only the state dict"
         raise bad_file(path, cause) from None
     except Exception as error:  # a damaged pickle can make the unpickler raise anything
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise bad_file(path, f"cannot be unpickled ({cause}); {DOWNLOAD_AGAIN}") from None
+        cause = f"cannot be unpickled ({first_line(error)}); {DOWNLOAD_AGAIN}"
+        raise bad_file(path, cause) from None
 
 
 def _state_dict(path: str, state: object) -> dict[str, torch.Tensor]:

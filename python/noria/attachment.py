@@ -1,0 +1,350 @@
+"""Ties components to one runtime: takes their tensors in, and hands them back, all or nothing."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import nn
+
+from noria import _core, autoscope, blocks, distributed, policy
+from noria.components import Component
+from noria.context import Context, Weight
+from noria.errors import BudgetError
+from noria.ghost import Ghost, weight_of
+from noria.homes import Homes
+from noria.intake import Intake
+from noria.options import ROLES, Options
+from noria.survey import Entry, Region, Survey, is_ordinary, regions_of
+from noria.swaps import Changes
+from noria.text import format_size, listed
+
+# Each mapping takes whole pages, and one of about 65,000 that a process may have.
+_LEAST_MAPPED_BYTES = 1 << 20
+
+
+@dataclass(eq=False)
+class Member:
+    """A component inside a runtime. It holds the model weakly, because the model holds it."""
+
+    id: int
+    role: str
+    modules: list[weakref.ref[nn.Module]] = field(default_factory=list)  # the root first
+    weights: list[weakref.ref[Weight]] = field(default_factory=list)
+    plain_bytes: int = 0
+    plain_count: int = 0
+    homeless_bytes: int = 0  # streamed, but in no checkpoint
+    stays_plain: bool = False
+
+    def live_modules(self) -> Iterator[nn.Module]:
+        return (module for ref in self.modules if (module := ref()) is not None)
+
+    def live_weights(self) -> Iterator[Weight]:
+        return (weight for ref in self.weights if (weight := ref()) is not None and weight.id)
+
+    @property
+    def root(self) -> nn.Module | None:
+        """The outermost module that is left: merging an adapter drops the wrapper around it."""
+        return next(self.live_modules(), None)
+
+
+class Attachment:
+    """One runtime, under one set of options."""
+
+    def __init__(self, options: Options) -> None:
+        flags = _core.KEEP_NOTHING if options.keeps_nothing else 0
+        if options.lookahead is not None:
+            flags |= _core.FIXED_LOOKAHEAD
+        self.options = options
+        self.keeps_nothing = options.keeps_nothing
+        self.context = Context(
+            options.backend,
+            vram_bytes=options.vram,
+            ram_bytes=options.ram,
+            pinned_bytes=options.pinned,
+            flags=flags,
+            lookahead_blocks=options.lookahead or 0,
+            sharers=distributed.sharers(),
+            spill_dir=options.spill_dir,
+        )
+        self.runtime = self.context.runtime
+        self.tier = _core.TIER_HOST if options.backend.is_host else _core.TIER_DEVICE
+        self.members: dict[str, Member] = {}
+        self._scopes: autoscope.Handle | None = None
+        self._block_numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._next_block = itertools.count(1)
+
+    def components(self) -> list[Component]:
+        roots = ((name, member.root, member.role) for name, member in self.members.items())
+        return [Component(name, root, role) for name, root, role in roots if root is not None]
+
+    def take(
+        self,
+        components: Sequence[Component],
+        homes: Homes,
+        is_foreign: Callable[[nn.Module], bool],
+        evicted: Collection[str] = (),
+    ) -> bool:
+        """Take in the tensors that are not ours yet, and say whether there were any.
+
+        Resident components that are named in `evicted` become ghosts.
+        """
+        modules = _modules_by_component(components, is_foreign)
+        positions = blocks.positions(components, self.options)
+        survey = Survey()
+        for name, named in modules.items():
+            survey.add(name, named)
+        with torch.inference_mode(False), torch.no_grad(), Changes() as changes:
+            changes.on_failure(partial(setattr, self, "members", dict(self.members)))
+            for component in components:
+                self._enrol(component, [module for _, module in modules[component.name]], changes)
+            for name in evicted:
+                _set(self.members[name], "stays_plain", False, changes)
+            changed = self._take_tensors(components, survey, homes, positions, changes)
+            if changed:
+                self._remove_scopes()
+                roots = [component.module for component in components]
+                self._scopes = autoscope.install(roots, self.options.scopes)
+        if changed:
+            distributed.prepare()
+        return changed
+
+    def _enrol(self, component: Component, modules: list[nn.Module], changes: Changes) -> None:
+        name, _, role = component
+        if name not in self.members:
+            number = self.runtime.component_add(name, ROLES.index(role))
+            self.members[name] = Member(number, role, stays_plain=role == "resident")
+        _set(self.members[name], "modules", [weakref.ref(module) for module in modules], changes)
+
+    def _take_tensors(
+        self,
+        components: Sequence[Component],
+        survey: Survey,
+        homes: Homes,
+        positions: dict[int, blocks.Position],
+        changes: Changes,
+    ) -> bool:
+        entries = [e for e in survey.entries.values() if not isinstance(e.tensor, Ghost)]
+        _refuse_homeless(entries, homes, self.options)
+        casts = {name: policy.Casting(root, self.options.dtype) for name, root, _ in components}
+        regions = regions_of(
+            (entry for entry in entries if is_ordinary(entry.tensor)),
+            lambda entry: homes[entry.tensor] if entry.tensor.is_meta else entry.tensor,
+            lambda entry: casts[entry.component].dtype_of(entry),
+        )
+        resident = {r for r in regions if self.members[r.entry.component].stays_plain}
+        held = sum(w.nbytes for member in self.members.values() for w in member.live_weights())
+        plain = resident | policy.small_regions([r for r in regions if r not in resident], held)
+        if self._scopes is not None and self._holds_already(regions, plain):
+            return False
+
+        intake = Intake(self.context, regions)
+        weights = self._register(intake, [r for r in regions if r not in plain], positions, changes)
+        self._charge(plain, changes)
+        for region, weight in weights.items():
+            intake.make_ghosts(region, weight, changes)
+        for region in regions:
+            if region in plain:
+                intake.make_plain(region, changes)
+        _move_unusual(entries, self.context.device, changes)
+        changes.move_wrappers(survey.wrappers.values(), self.context.device)
+        return True
+
+    def _holds_already(self, regions: Sequence[Region], plain: set[Region]) -> bool:
+        sizes = _bytes_by_component(plain)
+        return (
+            len(plain) == len(regions)
+            and all(region.entry.tensor.device == self.context.device for region in regions)
+            and all(member.plain_bytes == sizes[name] for name, member in self.members.items())
+        )
+
+    def _register(
+        self,
+        intake: Intake,
+        regions: Sequence[Region],
+        positions: dict[int, blocks.Position],
+        changes: Changes,
+    ) -> dict[Region, Weight]:
+        weights: dict[Region, Weight] = {}
+        units: dict[tuple[str, int], Weight] = {}
+        for region in regions:
+            entry, member = region.entry, self.members[region.entry.component]
+            module, attribute = entry.holders[0]
+            block, unit = positions[id(module)]
+            if block not in self._block_numbers:
+                self._block_numbers[block] = next(self._next_block)
+            # One operation takes a weight with its bias, and all the parts of a quantized one.
+            alone = module if attribute in ("weight", "bias") else entry.whole
+            key = (entry.component, id(alone if unit is None else unit))
+            weight = weights[region] = intake.add(
+                region,
+                unit_with=units.get(key),
+                component=member.id,
+                block=self._block_numbers[block],
+            )
+            if not weight.flags & (_core.WEIGHT_TABLE | _core.WEIGHT_EXPERTS):
+                units.setdefault(key, weight)
+            member.weights.append(weakref.ref(weight))
+        homeless = _bytes_by_component([r for r in regions if not intake.has_file(r)])
+        for name, member in self.members.items():
+            _set(member, "homeless_bytes", member.homeless_bytes + homeless[name], changes)
+        return weights
+
+    def _charge(self, plain: set[Region], changes: Changes) -> None:
+        """Charge the plain tensors to the budget, and check that everything fits."""
+        sizes = _bytes_by_component(plain)
+        counts = Counter(region.entry.component for region in plain)
+        growth = {name: sizes[name] - member.plain_bytes for name, member in self.members.items()}
+        for name in sorted(growth, key=growth.__getitem__):
+            member = self.members[name]
+            try:
+                self.runtime.reserve(member.id, self.tier, growth[name])
+            except BudgetError as error:
+                raise self._explained(error, sum(growth.values()), plain) from None
+            changes.on_failure(partial(self.runtime.reserve, member.id, self.tier, -growth[name]))
+            _set(member, "plain_bytes", sizes[name], changes)
+            _set(member, "plain_count", counts[name], changes)
+            growth[name] = 0
+        try:
+            self.runtime.plan()
+        except BudgetError as error:
+            raise self._explained(error, 0, plain) from None
+
+    def _explained(self, error: BudgetError, uncharged: int, plain: set[Region]) -> BudgetError:
+        """The error in the options' terms, with a size that also covers what is not charged yet."""
+        options = self.options
+        on_device = error.tier == "vram" or options.backend.is_host
+        least = self.runtime.plan_preview()[f"least_{error.tier}_bytes"]
+        needed = max(error.needed, least + (uncharged if on_device else 0))
+        resident = [name for name, member in self.members.items() if member.stays_plain]
+        if not on_device:
+            why, other = "to stage weights on their way to the device", ""
+        elif resident:
+            size = format_size(sum(region.nbytes for region in plain))
+            why = f"to keep {listed(resident)} resident ({size})"
+            other = ", or leave out " + ("mode='full'" if options.mode == "full" else "that role")
+        elif options.granularity in ("tensor", "leaf"):
+            why, other = "for the largest weights that are used together", ""
+        else:
+            why, other = f"for the largest {options.granularity}", ", or granularity='tensor'"
+        budget = self.runtime.stats()[f"{error.tier}_budget_bytes"]
+        return BudgetError(
+            f"{error.tier}={format_size(budget)} is too small {why}; "
+            f"pass {error.tier}={needed} ({format_size(needed)}) or more{other}",
+            needed,
+            error.tier,
+        )
+
+    def release(self, *, use_heap: bool, before_closing: Callable[[], None]) -> None:
+        """Make every tensor a plain CPU one and close the runtime, or raise and change nothing."""
+        survey = Survey()
+        for name, member in self.members.items():
+            survey.add(name, (("", module) for module in _with_newcomers(member)))
+        mapped = self._to_map(_core.machine()["available_bytes"] // 2 if use_heap else 0)
+        cpu = torch.device("cpu")
+        with torch.inference_mode(False), torch.no_grad(), Changes() as changes:
+            leaving = self.context.prepare_close(mapped=lambda weight: weight.id in mapped)
+            if self._scopes is not None:
+                self._remove_scopes()
+                changes.on_failure(self._reinstall_scopes)
+            on_device = []
+            for entry in survey.entries.values():
+                tensor = entry.tensor
+                if isinstance(tensor, Ghost):
+                    if weight_of(tensor).context is self.context:
+                        changes.replace(tensor, leaving.plain(tensor))
+                elif tensor.device == self.context.device != cpu:
+                    on_device.append(entry)
+            ordinary = (entry for entry in on_device if is_ordinary(entry.tensor))
+            for region in regions_of(ordinary, lambda e: e.tensor, lambda e: e.tensor.dtype):
+                assert isinstance(region.home, torch.Tensor)
+                flat = region.home.to(cpu)
+                for view in region.views:
+                    changes.replace(view.entry.tensor, view.over(flat))
+            _move_unusual(on_device, cpu, changes)
+            changes.move_wrappers(survey.wrappers.values(), cpu)
+        before_closing()
+        leaving.commit()
+
+    def _to_map(self, heap_bytes: int) -> set[int]:
+        """The weights to hand back as mappings: the checkpoint's, and what RAM has no room for."""
+        mapped = set()
+        small_bytes = _core.machine()["available_bytes"] // 2
+        for weight in sorted(self.context.weights(), key=lambda weight: weight.nbytes):
+            small_bytes -= weight.nbytes
+            if weight.nbytes < _LEAST_MAPPED_BYTES and small_bytes >= 0 and heap_bytes:
+                heap_bytes -= weight.nbytes
+            elif weight.nbytes > heap_bytes or weight.info()["in_checkpoint"]:
+                mapped.add(weight.id)
+            else:
+                heap_bytes -= weight.nbytes
+        return mapped
+
+    def _remove_scopes(self) -> None:
+        if self._scopes is not None:
+            self._scopes.remove()
+            self._scopes = None
+
+    def _reinstall_scopes(self) -> None:
+        roots = [component.module for component in self.components()]
+        self._scopes = autoscope.install(roots, self.options.scopes)
+
+
+def _set(member: Member, attribute: str, value: object, changes: Changes) -> None:
+    changes.on_failure(partial(setattr, member, attribute, getattr(member, attribute)))
+    setattr(member, attribute, value)
+
+
+def _bytes_by_component(regions: Collection[Region]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for region in regions:
+        sizes[region.entry.component] += region.nbytes
+    return sizes
+
+
+def _modules_by_component(
+    components: Sequence[Component], is_foreign: Callable[[nn.Module], bool]
+) -> dict[str, list[tuple[str, nn.Module]]]:
+    """Each module under the first component that has it."""
+    seen: set[nn.Module] = set()
+    return {
+        name: [
+            (path, module)
+            for path, module in root.named_modules(seen, name if len(components) > 1 else "")
+            if not is_foreign(module)
+        ]
+        for name, root, _ in components
+    }
+
+
+def _with_newcomers(member: Member) -> Iterator[nn.Module]:
+    """A component's modules, with those that were added after it was taken in."""
+    seen: set[nn.Module] = set()
+    for known in member.live_modules():
+        yield from (module for _, module in known.named_modules(seen))
+
+
+def _refuse_homeless(entries: Sequence[Entry], homes: Homes, options: Options) -> None:
+    missing = [e.name for e in entries if e.tensor.is_meta and e.tensor not in homes]
+    if missing and options.checkpoint is None:
+        raise ValueError(
+            f"there are no values for the meta tensors {listed(missing)}; "
+            "pass checkpoint= to fill them, or use noria.load"
+        )
+    if missing:
+        raise ValueError(
+            f"the checkpoint {options.checkpoint!r} lacks the meta tensors {listed(missing)}; "
+            "give those values first, or pass the model's own checkpoint"
+        )
+
+
+def _move_unusual(entries: Sequence[Entry], device: torch.device, changes: Changes) -> None:
+    """Sparse tensors and their like are never streamed, but must be where the kernels run."""
+    for entry in entries:
+        if not is_ordinary(entry.tensor) and entry.tensor.device != device:
+            changes.replace(entry.tensor, entry.tensor.detach().to(device))

@@ -1,0 +1,79 @@
+"""Changes what tensors hold while they keep their identity, with a log to undo it by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from noria import ghost, private
+from noria.ghost import Ghost
+from noria.survey import parts_of
+
+_OWN_CLASS = "_noria_class"  # a ghost's class as a plain tensor, where that is a special one
+
+
+def exchange(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Give `tensor` the contents of `values`, which is left with the old ones.
+
+    The tensor keeps its attributes, its gradient, its hooks and, where it can, its class.
+    """
+    is_parameter = isinstance(tensor, nn.Parameter)
+    cls = type(tensor)
+    if isinstance(tensor, Ghost):
+        cls = vars(tensor).get(_OWN_CLASS) or (nn.Parameter if is_parameter else torch.Tensor)
+    for key, value in vars(tensor).items():
+        if key not in ghost.STATE and key != _OWN_CLASS:
+            vars(values).setdefault(key, value)
+    if tensor.requires_grad:
+        values.requires_grad_()
+    if tensor.is_leaf and tensor.grad is not None:
+        values.grad = tensor.grad.to(values.device, values.dtype)
+    if not isinstance(values, Ghost):
+        values.__class__ = cls
+    elif cls not in (torch.Tensor, nn.Parameter):
+        vars(values)[_OWN_CLASS] = cls
+    private.set_is_parameter(values, is_parameter and not issubclass(type(values), nn.Parameter))
+    private.swap(tensor, values)
+    private.rearm_hooks(tensor)
+
+
+class Changes:
+    """A context manager that undoes its changes, the latest first, if anything is raised."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        while kind is not None and self._undo:
+            self._undo.pop()()
+        self._undo.clear()
+
+    def on_failure(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def replace(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
+        """As `exchange`. The old contents live until the end of the block."""
+        exchange(tensor, values)
+        self.on_failure(lambda: private.swap(tensor, values))
+
+    def move_wrappers(self, wrappers: Iterable[torch.Tensor], device: torch.device) -> None:
+        """Rebuild wrappers whose parts have moved: a wrapper's own device is fixed at birth."""
+        for wrapper in wrappers:
+            if wrapper.device != device:
+                outer: Any = wrapper
+                rebuilt = type(outer).__tensor_unflatten__(
+                    parts_of(wrapper), outer.__tensor_flatten__()[1], outer.shape, outer.stride()
+                )
+                self.replace(wrapper, rebuilt)

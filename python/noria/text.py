@@ -28,3 +28,14 @@ def listed(names: Collection[str], most: int = 5) -> str:
     """Return the first few names, quoted, and how many more there are."""
     shown = ", ".join(quoted(name) for name in islice(names, most))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def format_size(nbytes: float) -> str:
+    """Return a size such as "512 B", "1.5 GiB" or "256 MiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if round(abs(nbytes), 1) < 1024:
+            break
+        nbytes /= 1024
+    else:
+        unit = "TiB"
+    return f"{nbytes:.1f}".removesuffix(".0") + f" {unit}"

@@ -21,7 +21,15 @@ from noria.checkpoint.torch_file import is_torch_file, read_torch_file
 from noria.homes import Home
 from noria.text import listed, quoted
 
-__all__ = ["StoredTensor", "homes_for", "leaves_folder", "read_checkpoint", "shard_map", "standard_names", "weights_file"]
+__all__ = [
+    "StoredTensor",
+    "homes_for",
+    "leaves_folder",
+    "read_checkpoint",
+    "shard_map",
+    "standard_names",
+    "weights_file",
+]
 
 _STANDARD_FILES = (
     ("model", "safetensors"),
@@ -144,7 +152,9 @@ def _read_index(index: str) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for shard, path in paths.items():
         # Like from_pretrained, take what the index leaves out as well.
-        tensors.update((k, v) for k, v in _read_file(path).items() if weight_map.get(k, shard) == shard)
+        tensors.update(
+            (k, v) for k, v in _read_file(path).items() if weight_map.get(k, shard) == shard
+        )
         if len(tensors) > MAX_TENSORS:
             raise bad_file(index, f"its shards have too many tensors; the limit is {MAX_TENSORS:,}")
     for name, shard in weight_map.items():

@@ -47,7 +47,9 @@ _TORCH_NAMES = {
     "F64": "float64",
     "C64": "complex64",
 }
-_DTYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
+_DTYPES = {
+    code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)
+}
 
 
 def read_safetensors(file: CheckpointFile) -> dict[str, StoredTensor]:

@@ -101,7 +101,11 @@ def _data_offset(file: CheckpointFile, entry: zipfile.ZipInfo) -> int:
     header = file.read(max(entry.header_offset, 0), _LOCAL_HEADER.size)
     signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header.ljust(_LOCAL_HEADER.size))
     offset: int = entry.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
-    if signature != b"PK\x03\x04" or entry.header_offset < 0 or offset + entry.file_size > file.size:
+    if (
+        signature != b"PK\x03\x04"
+        or entry.header_offset < 0
+        or offset + entry.file_size > file.size
+    ):
         raise bad_file(file.path, f"entry {quoted(entry.filename)} is damaged; {DOWNLOAD_AGAIN}")
     return offset
 

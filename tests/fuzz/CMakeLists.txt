@@ -1,0 +1,16 @@
+# Under `make fuzz` each target runs on libFuzzer. In other builds it replays its seeds as a test.
+if(NOT NORIA_FORMATS)
+  return()
+endif()
+
+foreach(name checkpoint size)
+  add_executable(fuzz_${name} ${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE noria_formats_static m)
+  if(NORIA_SANITIZE MATCHES fuzzer)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(fuzz_${name} PRIVATE replay.c)
+    file(GLOB seeds CONFIGURE_DEPENDS seeds/${name}/*)
+    add_test(NAME test_fuzz_${name}_seeds COMMAND fuzz_${name} ${seeds})
+  endif()
+endforeach()

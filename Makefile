@@ -1,48 +1,125 @@
 # Everyday commands. Each sets up what it needs, in .venv and build.
-# With VENV=/some/venv given, that environment is used as it is and nothing is installed.
+#
+#   make demo                     flan-t5-base in 256 MiB, checked against the loaded model
+#   make test                     the C and Python tests
+#   make test-python [ARGS=...]   the Python tests; ARGS go to pytest
+#   make test-c [T=name] [B=...]  the C tests, or one; B is dev, asan, tsan, clang or aarch64
+#   make test-install             installs a wheel and a git URL elsewhere, and runs them
+#   make lint [F=files]           clang-format, clang-tidy, ruff and mypy; `make format` mends some
+#   make bench [ARGS=...]         the benchmarks
+#   make fuzz [T=name] [SECONDS=] the fuzzers
+#   make gpu-check                tests and benchmarks on a GPU, offline, with the machine's PyTorch
+#   make ext                      python/noria/_core.abi3.so and the libraries that tests load
+#
+# With VENV=/some/venv, that environment is used as it is and nothing is installed.
 VENV ?= .venv
 JOBS ?= $(shell nproc)
-
-BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
-export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+SECONDS ?= 60
 MAKEFLAGS += --no-print-directory
+.DEFAULT_GOAL := ext
+.NOTPARALLEL:
 
-# The C tests run in one of these builds: `make test-c B=tsan`. Assertions stay on in all of them.
+PYTHON_RUN := PATH="$(abspath $(VENV))/bin:$$PATH" PYTHONPATH="$(CURDIR)/python" python
+
+ifeq ($(origin VENV),file)
+SETUP := tools/setup
+PYTHON_READY := .venv/ready
+else
+SETUP := true
+endif
+
+# Each build has its own folder, CMake options and system packages. Assertions stay on in all.
 B ?= dev
-CMAKE_dev := -DNORIA_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+WITH_PYTHON := -DNORIA_PYTHON=ON -DPython_EXECUTABLE="$(abspath $(VENV))/bin/python"
+CMAKE_dev := $(WITH_PYTHON)
+CMAKE_demo := $(WITH_PYTHON) -DNORIA_TESTS=OFF -DNORIA_FORMATS=OFF
 CMAKE_asan := -DNORIA_SANITIZE=address,undefined
 CMAKE_tsan := -DNORIA_SANITIZE=thread
 CMAKE_clang := -DCMAKE_C_COMPILER=clang
+CMAKE_fuzz := $(CMAKE_clang) -DNORIA_SANITIZE=fuzzer-no-link,address,undefined
+CMAKE_aarch64 := --toolchain "$(CURDIR)/cmake/aarch64.cmake"
+NEEDS := compiler $(if $(filter demo,$(B)),,test) $(filter clang fuzz aarch64,$(B))
 DIR := $(if $(filter dev,$(B)),build,build/$(B))
 BUILD := cmake --build $(DIR) --parallel $(JOBS) --target
-
-C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h')
-F ?= $(C_FILES) .
-
-.PHONY: ext test-c lint
-
-$(DIR)/build.ninja:
-	cmake -S . -B $(DIR) -G Ninja -DCMAKE_BUILD_TYPE=RelWithDebInfo \
-	    -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O2 -g" -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	    -DNORIA_TESTS=ON $(CMAKE_$(B))
-
-ext: $(DIR)/build.ninja
-	@$(BUILD) noria_core test_libraries
-
-test-c: $(DIR)/build.ninja
-ifdef T
-	@$(BUILD) test_$(T:test_%=%)
-	@ctest --test-dir $(DIR) --verbose -R '^test_$(T:test_%=%)$$'
-else
-	@$(BUILD) c_tests
-	@ctest --test-dir $(DIR) --output-on-failure --parallel $(JOBS)
+ifndef CMAKE_$(B)
+$(error B=$(B) is no build; choose dev, asan, tsan, clang or aarch64)
 endif
 
-lint: $(DIR)/build.ninja
+# Older sanitizers cannot place their shadow memory under the address randomization of new kernels.
+FIXED_ADDRESSES = $(if $(filter asan tsan fuzz,$(B)),$(shell setarch -R echo setarch -R 2>/dev/null))
+
+F ?= $(shell find bench examples include python src tests -name '*.[ch]' 2>/dev/null) .
+F_C = $(filter %.c %.h,$(F))
+F_PYTHON = $(filter-out %.c %.h,$(F))
+
+.PHONY: configured ext demo test test-c test-python test-install lint format bench fuzz gpu-check
+
+.venv/ready: requirements-dev.txt
+	tools/setup compiler venv
+	touch $@
+
+configured: $(if $(filter dev demo,$(B)),$(PYTHON_READY))
+	@$(SETUP) $(NEEDS)
+	@test -e $(DIR)/build.ninja || cmake -S . -B $(DIR) -G Ninja --log-level=WARNING \
+	    -DCMAKE_BUILD_TYPE=RelWithDebInfo -DCMAKE_C_FLAGS_RELWITHDEBINFO="-O2 -g" \
+	    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DNORIA_WERROR=$(if $(CI),ON,OFF) -DNORIA_TESTS=ON \
+	    $(CMAKE_$(B))
+
+ext: configured
+	@$(BUILD) noria_core test_libraries
+
+demo: $(PYTHON_READY)
+	@$(MAKE) configured B=demo
+	@cmake --build build/demo --parallel $(JOBS) --target noria_core
+	@$(PYTHON_RUN) -m noria run google/flan-t5-base --device cpu --ram 256MiB --check \
+	    --prompt "Translate to German: The wheel lifts water from the river."
+
+test: test-c test-python
+
+test-c: configured
+	@$(BUILD) $(if $(T),test_$(T:test_%=%),all)
+	@$(FIXED_ADDRESSES) ctest --test-dir $(DIR) --no-tests=error \
+	    $(if $(T),--verbose -R '^test_$(T:test_%=%)$$',--output-on-failure --parallel $(JOBS))
+
+# One process a core, each on one thread: the tests' models are too small to gain from more.
+test-python: ext
+	@OMP_NUM_THREADS=1 $(PYTHON_RUN) -m pytest -n $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-install: $(PYTHON_READY)
+	@$(PYTHON_RUN) -m pytest tests/install
+
+lint: configured
+	@$(SETUP) lint
 	@$(BUILD) build.ninja >/dev/null
-	$(if $(filter %.c %.h,$(F)),clang-format --dry-run --Werror $(filter %.c %.h,$(F)))
-	$(if $(filter %.c,$(F)),echo $(filter %.c,$(F)) | xargs -n1 -P$(JOBS) clang-tidy --quiet -p $(DIR))
-	$(if $(filter-out %.c %.h,$(F)),ruff format --check $(filter-out %.c %.h,$(F)))
-	$(if $(filter-out %.c %.h,$(F)),ruff check $(filter-out %.c %.h,$(F)))
-	$(if $(filter python/% .,$(filter-out %.c %.h,$(F))),mypy)
+	@$(if $(F_C),clang-format --dry-run --Werror $(F_C))
+	@$(if $(F_PYTHON),$(PYTHON_RUN) -m ruff format --check $(F_PYTHON))
+	@$(if $(F_PYTHON),$(PYTHON_RUN) -m ruff check $(F_PYTHON))
+	@$(if $(filter python/% .,$(F_PYTHON)),$(PYTHON_RUN) -m mypy)
+	@echo $(filter %.c,$(F)) | xargs -r -n1 -P$(JOBS) \
+	    clang-tidy --quiet --extra-arg=-fno-caret-diagnostics -p $(DIR)
+
+format: $(PYTHON_READY)
+	@$(SETUP) lint
+	@$(if $(F_C),clang-format -i $(F_C))
+	@$(if $(F_PYTHON),$(PYTHON_RUN) -m ruff check --fix-only --quiet $(F_PYTHON))
+	@$(if $(F_PYTHON),$(PYTHON_RUN) -m ruff format --quiet $(F_PYTHON))
+
+bench: ext
+	@$(BUILD) c_benchmarks
+	@$(PYTHON_RUN) -m bench $(ARGS)
+
+# What a fuzzer finds is written to build/fuzz. Keep it in tests/fuzz/seeds, which test-c replays.
+ifeq ($(B),fuzz)
+fuzz: configured
+	@set -e; for name in $(or $(T),$(notdir $(wildcard tests/fuzz/seeds/*))); do \
+	    $(BUILD) fuzz_$$name; mkdir -p $(DIR)/corpus/$$name; \
+	    $(FIXED_ADDRESSES) $(DIR)/bin/fuzz_$$name -max_total_time=$(SECONDS) -timeout=10 \
+	        -dict=tests/fuzz/$$name.dict -artifact_prefix=$(DIR)/ -verbosity=0 \
+	        -print_final_stats=1 $(DIR)/corpus/$$name tests/fuzz/seeds/$$name; done
+else
+fuzz:
+	@$(MAKE) fuzz B=fuzz
+endif
+
+gpu-check:
+	@tools/gpu-check $(ARGS)

@@ -2,12 +2,7 @@
 #ifndef NORIA_PY_DEVICE_H
 #define NORIA_PY_DEVICE_H
 
-#include <Python.h>
-
-#include "noria.h"
-
-/* Adds open_cpu(), open_cuda() and open_torch() to the module. Returns -1 with an exception set. */
-int noria_py_add_device(PyObject *module);
+#include "binding.h"
 
 /* Moves the device out of a capsule, which can be done once: the caller now owns *out.
  * Returns -1 with an exception set. A device from open_torch() takes the GIL in its entries, on

@@ -1,4 +1,7 @@
-/* Casts between floating types, with the very bits that PyTorch gives on the CPU. */
+/* Casts between floating types, with the very bits that PyTorch gives on the CPU.
+ *
+ * Which NaN PyTorch makes of a NaN depends on the strides and on the place in the tensor. These are
+ * the ones of its vector loops, which cast the bulk of a contiguous tensor. */
 #ifndef NORIA_CONVERT_H
 #define NORIA_CONVERT_H
 

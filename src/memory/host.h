@@ -11,4 +11,7 @@ uint64_t noria_host_page_bytes(void);
 noria_status noria_host_alloc(uint64_t bytes, void **out, noria_error *err);
 void noria_host_free(void *memory, uint64_t bytes);
 
+/* Gives pages that were mapped anew, inside such memory, the same fork and huge-page advice. */
+void noria_host_advise(void *memory, uint64_t bytes);
+
 #endif

@@ -21,9 +21,19 @@ bool noria_file_is_at(const noria_file *file, const char *path);
 
 /* Reads `bytes` at `offset`. `offset` and `dst` are multiples of NORIA_PAGE, and `dst` has room
  * for `bytes` rounded up to one. If `cached` is not NULL, a range that the page cache holds is
- * copied from there, and *cached says so. NORIA_E_SOURCE if the file changed since it was opened. */
+ * copied from there, and *cached says so. NORIA_E_SOURCE if the file changed since it was opened.
+ */
 noria_status noria_file_read(noria_file *file, uint64_t offset, uint64_t bytes, void *dst,
                              bool *cached, noria_error *err);
+
+/* NORIA_E_SOURCE if the file has changed since it was opened. Once so, always so. */
+noria_status noria_file_check(noria_file *file, noria_error *err);
+
+/* Whether the page cache holds all of the range. False where the kernel will not say. */
+bool noria_file_is_cached(noria_file *file, uint64_t offset, uint64_t bytes);
+
+/* Read-only and buffered; owned by the file. */
+int noria_file_descriptor(const noria_file *file);
 
 /* A private, writable mapping of any range, which outlives the file object. */
 noria_status noria_file_map(noria_file *file, uint64_t offset, uint64_t bytes, void **data,

@@ -8,7 +8,8 @@
 
 #include "storage/file.h"
 
-/* Every function but noria_lender_close() may be called from any thread, concurrently. */
+/* Every function but noria_lender_close() may be called from any thread, concurrently. A file
+ * has at most one lender. */
 typedef struct noria_lender noria_lender;
 
 noria_status noria_lender_open(noria_lender **out, noria_error *err);
@@ -22,7 +23,16 @@ void noria_lender_close(noria_lender *lender);
 bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, uint64_t bytes,
                        void *dst);
 
-/* Makes whatever was lent inside this range ordinary memory again, with undefined contents. */
+/* Makes whatever was lent inside this range ordinary memory again, with undefined contents. Call it
+ * before the range is filled another way, or freed. Lending over lent pages needs no recall. */
 void noria_lender_recall(noria_lender *lender, void *start, uint64_t bytes);
+
+/* As noria_lender_recall(), but the contents stay, also for threads that are reading them. Call it
+ * before writing to lent pages: a write would be lost if it met their replacement by a copy. */
+noria_status noria_lender_copy(noria_lender *lender, void *start, uint64_t bytes, noria_error *err);
+
+/* The kernel lets a writer go on after 45 seconds, which a stopped process can sleep through.
+ * NORIA_E_SOURCE, from then on, if a file changed under lent pages that way. Costs one load. */
+noria_status noria_lender_check(noria_lender *lender, noria_error *err);
 
 #endif

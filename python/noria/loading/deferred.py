@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from noria.checkpoint import StoredTensor
-from noria.errors import NoriaError
 from noria.homes import Computed, FileRange, Home
 from noria.loading.spans import Spans, join, narrow
 
@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _COPIES = {aten.alias, aten.detach, aten.clone, aten._to_copy}
 _RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze}
 _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
+_OWN_ATTRIBUTES = ("recipe", "base", "from_base", "_is_param")
 _FIRST_COMPARISON, _LARGEST_COMPARISON = 1 << 12, 1 << 20  # elements
 
 
@@ -35,10 +36,20 @@ class Recipe:
     stored: StoredTensor | None = None  # the same with the layout, for a strided tensor
 
 
+@dataclass(slots=True)
+class _Base:
+    """What a tensor and its views share. An edit in place makes it real, for all of them."""
+
+    make: Callable[[], torch.Tensor]
+    edited: torch.Tensor | None = None
+
+
 class Deferred(torch.Tensor):
     """A CPU tensor whose values have not been read."""
 
-    recipe: Recipe
+    recipe: Recipe  # for the values before any edit
+    base: _Base
+    from_base: Callable[[torch.Tensor], torch.Tensor]
 
     @staticmethod
     def __new__(cls: type[Deferred], like: torch.Tensor | StoredTensor, recipe: Recipe) -> Deferred:
@@ -46,7 +57,7 @@ class Deferred(torch.Tensor):
         self: Deferred = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, strides, dtype=like.dtype, device="cpu"
         )
-        self.recipe = recipe
+        self.recipe, self.base, self.from_base = recipe, _Base(recipe.make), lambda base: base
         return self
 
     @classmethod
@@ -61,8 +72,15 @@ class Deferred(torch.Tensor):
         """Return a meta tensor with this layout."""
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
+    def now(self) -> torch.Tensor:
+        """Return the present values. Those of an edited tensor are shared, not copied."""
+        edited = self.base.edited
+        return self.recipe.make() if edited is None else self.from_base(edited)
+
     def home(self) -> Home:
         """Return where the values are."""
+        if self.base.edited is not None:
+            return Computed(self.now)
         if self.recipe.stored is not None and self.recipe.stored.strides == self.stride():
             return self.recipe.stored.mapped()
         if self.recipe.spans is not None and self.is_contiguous():
@@ -81,36 +99,58 @@ class Deferred(torch.Tensor):
         cls, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        kind = op.overloadpacket
-        if kind is aten.detach or kind is aten.alias:
-            return Deferred(args[0], args[0].recipe)
-        if kind is aten.equal and all(_spans(tensor) for tensor in args):
-            return _equal(*args)
-        if any(isinstance(tensor, Deferred) for tensor in _written(op, args, kwargs)):
-            raise NoriaError(
-                f"this model edits a weight while loading ({op}); "
-                "load it with from_pretrained and pass it to noria.offload"
-            )
-        # Recipes refer to recipes, never to Deferreds, which the loader may still reshape in place.
-        plan = _map((args, kwargs), lambda x: x.recipe if isinstance(x, Deferred) else x)
+        written = [tensor for tensor in _written(op, args, kwargs) if isinstance(tensor, Deferred)]
+        for tensor in written:
+            if tensor.base.edited is None:
+                tensor.base.edited = tensor.base.make()
+        results = None if op._schema.is_mutable else _defer(op, args, kwargs)
+        if results is not None:
+            return results
+        args, kwargs = _map((args, kwargs), lambda x: x.now() if isinstance(x, Deferred) else x)
+        results = op(*args, **kwargs)
+        return written[0] if written and isinstance(results, torch.Tensor) else results
 
-        def run() -> Any:
-            real_args, real_kwargs = _map(plan, lambda x: x.make() if isinstance(x, Recipe) else x)
-            with torch.no_grad():
-                return op(*real_args, **real_kwargs)
 
-        outline = _outline(op, args, kwargs)
-        if isinstance(outline, torch.Tensor):
-            return Deferred(outline, _recipe(op, args, kwargs, outline, run))
-        if not outline:
-            return run()
-        pieces = _split_spans(kind, args, outline)
-        return type(outline)(
-            [
-                Deferred(like, Recipe(_picker(run, index), pieces[index]))
-                for index, like in enumerate(outline)
-            ]
-        )
+def _defer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return the results without reading all the values, or None if the operation must run now."""
+    kind, source = op.overloadpacket, args[0]
+    if kind is aten.detach or kind is aten.alias:
+        return _view(Deferred(source, source.recipe), source, lambda tensor: tensor)
+    inputs: list[Any] = []
+    _map((args, kwargs), inputs.append)
+    if any(isinstance(x, Deferred) and x.base.edited is not None for x in inputs):
+        return None
+    if kind is aten.equal and all(_spans(tensor) for tensor in args):
+        return _equal(*args)
+    outline = _outline(op, args, kwargs)
+    if outline is None:
+        return None
+    plan = _map((args, kwargs), lambda x: x.recipe if isinstance(x, Deferred) else x)
+
+    def run() -> Any:
+        real_args, real_kwargs = _map(plan, lambda x: x.make() if isinstance(x, Recipe) else x)
+        with torch.no_grad():
+            return op(*real_args, **real_kwargs)
+
+    def result(like: torch.Tensor, recipe: Recipe, pick: Callable[[Any], torch.Tensor]) -> Deferred:
+        made = Deferred(like, recipe)
+        if not op.is_view:
+            return made
+        return _view(made, source, lambda tensor: pick(op(tensor, *args[1:], **kwargs)))
+
+    def one_of(like: torch.Tensor, spans: Spans | None, index: int) -> Deferred:
+        return result(like, Recipe(lambda: run()[index], spans), itemgetter(index))
+
+    if isinstance(outline, torch.Tensor):
+        return result(outline, _recipe(op, args, kwargs, outline, run), lambda only: only)
+    pieces = _split_spans(kind, args, outline)
+    return type(outline)(map(one_of, outline, pieces, range(len(outline))))
+
+
+def _view(made: Deferred, source: Deferred, take: Callable[[Any], torch.Tensor]) -> Deferred:
+    from_base = source.from_base
+    made.base, made.from_base = source.base, lambda base: take(from_base(base))
+    return made
 
 
 def settle(model: torch.nn.Module) -> dict[torch.Tensor, Home]:
@@ -129,7 +169,7 @@ def settle(model: torch.nn.Module) -> dict[torch.Tensor, Home]:
                 meta = tensor.meta()
                 if isinstance(tensor, torch.nn.Parameter):
                     meta = torch.nn.Parameter(meta, tensor.requires_grad)
-                marks = {k: v for k, v in vars(tensor).items() if k not in ("recipe", "_is_param")}
+                marks = {k: v for k, v in vars(tensor).items() if k not in _OWN_ATTRIBUTES}
                 vars(meta).update(marks)
                 replaced[tensor] = meta
                 homes[meta] = tensor.home()
@@ -145,10 +185,6 @@ def _map(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
-def _picker(run: Callable[[], Any], index: int) -> Callable[[], torch.Tensor]:
-    return lambda: run()[index]
-
-
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     for index, argument in enumerate(op._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
@@ -158,8 +194,6 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
 
 def _outline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return the results as meta tensors, or None for an operation that must run now."""
-    if op._schema.is_mutable:
-        return None
 
     def to_meta(value: Any) -> Any:
         if isinstance(value, Deferred):

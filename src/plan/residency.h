@@ -1,0 +1,40 @@
+/* Splits one tier's room into a window and the set of units that is kept. */
+#ifndef NORIA_RESIDENCY_H
+#define NORIA_RESIDENCY_H
+
+#include "base/base.h"
+
+/* A unit of a later rank only gets what those of earlier ranks leave. */
+typedef enum { NORIA_RANK_ALWAYS, NORIA_RANK_MAIN, NORIA_RANK_AUX, NORIA_RANK_SPARE } noria_rank;
+
+typedef struct {
+    void *owner;
+    uint64_t bytes;      /* what keeping it takes */
+    uint64_t need_bytes; /* what the window must hold for it if it streams; 0 if it is not in use */
+    uint64_t interval;   /* time between its uses; not 0 */
+    uint64_t position;   /* sorts the units of a cycle */
+    noria_rank rank;
+    bool incumbent; /* kept by the plan before */
+    /* Results: */
+    bool keep;
+    bool oversize; /* kept so that the window can be small */
+} noria_item;
+
+typedef struct {
+    uint64_t room_bytes;
+    uint64_t granule_bytes;
+    uint64_t ample_window_bytes; /* a window of many small units gains nothing past this */
+    uint64_t fixed_window_bytes; /* 0: choose one */
+    uint64_t old_window_bytes;   /* stays if it is close enough */
+    bool keep_nothing;
+} noria_room;
+
+/* Both reorder `items`. The first is for the tier that leases are served from, and returns the
+ * size of its window; the second is for a tier that only keeps. */
+uint64_t noria_plan_streaming(noria_item *items, size_t count, const noria_room *room);
+void noria_plan_keeping(noria_item *items, size_t count, uint64_t room_bytes, uint64_t slack_bytes);
+
+/* The bytes an item moves in a unit of time if it is not kept, weighted by rank. */
+double noria_item_cost(const noria_item *item);
+
+#endif

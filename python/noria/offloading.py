@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from noria import _core, foreign, marks, policy
-from noria.checkpoint import homes_for
 from noria.components import Component, check_names, is_pipeline, named_modules, with_roles
 from noria.context import Context
 from noria.errors import NoriaError
@@ -260,6 +259,8 @@ def _checkpoint_homes(target: object, checkpoint: str | None) -> Homes:
     homes: dict[torch.Tensor, Home] = {}
     if checkpoint is None:
         return homes
+    from noria.loading.meta_models import homes_for  # which imports this module
+
     empty = {name: module for name, module in named_modules(target).items() if _has_meta(module)}
     if not empty and find(target) is None:
         raise ValueError(

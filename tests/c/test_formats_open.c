@@ -125,8 +125,7 @@ static void test_an_index_opens_as_editors_save_it(void **state) {
     (void)state;
     static const char *const spellings[] = {
         "\xEF\xBB\xBF{'weight_map':{'a':'s'}}",
-        "{\r\n  'metadata': {\r\n 'total_size': 1\r\n },\r\n  'weight_map': {\r\n 'a': "
-        "'s'\r\n}}\r\n",
+        "{\r\n  'metadata': {'total_size': 1},\r\n  'weight_map': {\r\n 'a': 's'\r\n}}\r\n",
         "\n\t{\t'weight_map'\t:\t{ 'a' : './s' } , 'metadata' : [1.5e3, null, {}] }\n\n",
         "{'weight_map':{'\\u0061':'sub\\/..s'}}",
     };

@@ -16,7 +16,7 @@ enum { BRAIN, COUNTS, EMPTY, TABLE, TENSORS };
 static const char header[] = "{'brain':{'dtype':'BF16','shape':[4],'data_offsets':[0,8]},"
                              "'counts':{'dtype':'I64','shape':[2],'data_offsets':[8,24]},"
                              "'empty':{'dtype':'F32','shape':[0],'data_offsets':[24,24]},"
-                             "'table':{'dtype':'F32','shape':[100,8],'data_offsets':[24,3224]}}  ";
+                             "'table':{'dtype':'F32','shape':[100,8],'data_offsets':[24,3224]}} ";
 _Static_assert((sizeof header - 1) % 2 == 1, "the header's length is odd");
 
 typedef struct {

@@ -77,7 +77,7 @@ class Options:
             lookahead=_PRESET_LOOKAHEAD.get(mode) if lookahead is None else lookahead,
             roles=_roles(given.get("roles")),
             scopes=_scopes(given.get("scopes")),
-            spill_dir=_spill_dir(given.get("spill_dir")),
+            spill_dir=parse_spill_dir(given.get("spill_dir")),
             backend=backend,
         )
         # Under device="auto" one script may meet machines with and without a GPU.
@@ -175,7 +175,7 @@ def _path(name: str, value: object) -> str | None:
     return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 
-def _spill_dir(value: object) -> str | None:
+def parse_spill_dir(value: object) -> str | None:
     path = _path("spill_dir", value)
     if path is not None and os.path.exists(path) and not os.path.isdir(path):
         raise ValueError(f"spill_dir={path!r} is a file; pass a folder on a disk")

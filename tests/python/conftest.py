@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,14 +20,23 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 pytest.register_assert_rewrite("support")
 
 
-@pytest.fixture(params=["cpu"])
-def device(request: pytest.FixtureRequest) -> Any:
-    """The value for `device=`: a test that takes it runs once on each kind of device."""
-    return request.param
+@pytest.fixture(params=os.environ.get("NORIA_TEST_DEVICES", "cpu,fake").split(","))
+def device(request: pytest.FixtureRequest) -> Iterator[str]:
+    """The value for `device=`: a test that takes it runs once on each kind of device.
+
+    On the fake driver it is "cpu" too: the kernels are the CPU's, behind a device tier.
+    """
+    if request.param != "fake":
+        yield request.param
+        return
+    import fake_gpu
+
+    with fake_gpu.activated():
+        yield "cpu"
 
 
 @pytest.fixture
-def streamed(tmp_path: Path) -> Iterator[Callable[..., noria.Offload]]:
+def streamed(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Callable[..., noria.Offload]]:
     """`streamed(model, device, **options)` saves the model and offloads it into a third of itself.
 
     Each run is closed when the test ends.
@@ -34,6 +44,8 @@ def streamed(tmp_path: Path) -> Iterator[Callable[..., noria.Offload]]:
     import noria
     from support import on_disk, tight
 
+    if "device" in request.fixturenames:
+        request.getfixturevalue("device")  # so that it is torn down after the runs
     runs: list[noria.Offload] = []
 
     def stream(model: Any, device: Any = "cpu", share: float = 1 / 3, **options: Any) -> Any:
@@ -44,4 +56,5 @@ def streamed(tmp_path: Path) -> Iterator[Callable[..., noria.Offload]]:
 
     yield stream
     for run in runs:
-        run.close()
+        with contextlib.suppress(noria.SourceError):  # the test may have ruined the checkpoint
+            run.close()

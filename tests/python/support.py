@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import noria
+from noria import devices
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def on_disk(model: M, folder: Path, name: str = "model.safetensors") -> M:
 def tight(target: Any, device: Any = "cpu", share: float = 1 / 3) -> dict[str, Any]:
     """Options for noria.offload under which `target` cannot stay in any one tier."""
     budget = int(model_bytes(target) * share)
-    if str(device) == "cpu":
+    if devices.resolve(device).is_host:
         return {"device": device, "ram": budget}
     return {"device": device, "vram": budget, "ram": budget}
 

@@ -32,10 +32,8 @@ def listed(names: Collection[str], most: int = 5) -> str:
 
 def format_size(nbytes: float) -> str:
     """Return a size such as "512 B", "1.5 GiB" or "256 MiB"."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if round(abs(nbytes), 1) < 1024:
-            break
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while round(abs(nbytes), 1) >= 1024 and len(units) > 1:
         nbytes /= 1024
-    else:
-        unit = "TiB"
-    return f"{nbytes:.1f}".removesuffix(".0") + f" {unit}"
+        del units[0]
+    return f"{nbytes:.1f}".removesuffix(".0") + f" {units[0]}"

@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
-import torch
-
 from noria.checkpoint.files import (
     DOWNLOAD_AGAIN,
     MAX_TENSORS,
@@ -18,12 +16,10 @@ from noria.checkpoint.files import (
 from noria.checkpoint.safetensors_file import read_safetensors
 from noria.checkpoint.stored import StoredTensor
 from noria.checkpoint.torch_file import is_torch_file, read_torch_file
-from noria.homes import Home
 from noria.text import listed, quoted
 
 __all__ = [
     "StoredTensor",
-    "homes_for",
     "leaves_folder",
     "read_checkpoint",
     "shard_map",
@@ -48,39 +44,6 @@ def read_checkpoint(
     if os.path.isdir(path):
         path = weights_file(path, variant)
     return _read_index(path) if path.endswith(".json") else _read_file(path)
-
-
-def homes_for(module: torch.nn.Module, path: str | os.PathLike[str]) -> dict[torch.Tensor, Home]:
-    """Return homes for those meta parameters and buffers of `module` that the checkpoint has.
-
-    A tied weight is found under any of its names. A transformers model also finds its weights with
-    or without its base model's prefix.
-    """
-    stored = read_checkpoint(path)
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
-    named = [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
-    own = {name for name, _ in named}
-    exact = [(name, tensor) for name, tensor in named if name in stored]
-    other = [
-        (key, tensor)
-        for name, tensor in named
-        for key in (name.removeprefix(prefix), prefix + name)
-        if key in stored and key not in own
-    ]
-    homes: dict[torch.Tensor, Home] = {}
-    for key, tensor in exact + other:
-        if tensor.is_meta and tensor not in homes:
-            if stored[key].shape != tuple(tensor.shape):
-                raise bad_file(
-                    stored[key].path,
-                    f"tensor {quoted(key)} has the shape {list(stored[key].shape)}, but the "
-                    f"model needs {list(tensor.shape)}; is this the model's checkpoint?",
-                )
-            homes[tensor] = stored[key].home()
-    return homes
 
 
 def standard_names(variant: str | None = None) -> list[str]:

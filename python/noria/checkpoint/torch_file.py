@@ -1,4 +1,4 @@
-"""The tensors of one file written by torch.save: a zip of a pickle and an entry for each storage."""
+"""The tensors of one file written by torch.save: a zip of a pickle and its storages."""
 
 from __future__ import annotations
 

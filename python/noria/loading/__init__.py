@@ -121,6 +121,6 @@ def _build(request: Request, given: dict[str, Any]) -> tuple[Any, dict[torch.Ten
         _log.warning("the adapter beside this model is not loaded; %s", advice)
     if config is None:
         raise repository.lacks("config.json or model_index.json", "pass the model's own folder")
-    if "_class_name" in config and "model_type" not in config or "_diffusers_version" in config:
+    if "_diffusers_version" in config or ("_class_name" in config and "model_type" not in config):
         return diffusers_models.build_model(request)
     return transformers_models.build_model(request)

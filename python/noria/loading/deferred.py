@@ -1,7 +1,7 @@
-"""Tensors that record what is done to them, so that a library can "load" a model without reading it.
+"""Tensors that record what is done to them, so that loading a model reads none of it.
 
 transformers renames, casts, fuses and ties these as it would real tensors. Afterwards each one
-knows its own home: byte ranges, if it was only cast, joined or sliced, and else a way to compute it.
+knows its own home: byte ranges, if it was only cast, joined or sliced, or else how to compute it.
 """
 
 from __future__ import annotations

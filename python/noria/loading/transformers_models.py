@@ -102,7 +102,7 @@ def build_model(request: Request) -> tuple[Any, dict[torch.Tensor, Home]]:
 
 
 def twin_homes(model: Any, stored: dict[str, StoredTensor]) -> dict[str, tuple[torch.Size, Home]]:
-    """Return, by name, the shape and home of each tensor that from_pretrained would give `model`."""
+    """Return the shape and home of each tensor that from_pretrained would give `model`."""
     try:
         # Missing weights draw random numbers, which the caller's program must not notice.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):

@@ -42,7 +42,6 @@ def machine() -> dict[str, Any]: ...
 def open_cpu() -> object: ...
 def open_cuda(index: int, /) -> object: ...
 def open_torch(impl: object, opaque: bool, granule_bytes: int, /) -> object: ...
-def close_device(capsule: object, /) -> None: ...
 
 class Runtime:
     def __new__(
@@ -102,38 +101,84 @@ class Runtime:
     def trace_start(self, path: _Path, /) -> None: ...
     def trace_stop(self) -> None: ...
 
-class Lease:
-    """Ends when it has been released, or has died, and no tensor made from it is left."""
+class Claim:
+    """Stands for the tensors over one request of a lease."""
 
-    def bytes(self, index: int, /) -> Any:
-        """Request `index` as a 1-d uint8 tensor."""
+    @property
+    def used(self) -> bool: ...
+
+class Lease:
+    """Ends when it is released or dies, and no tensor that it alone guards is left."""
+
+    def bytes(self, index: int, /) -> tuple[Any, bool, Claim]:
+        """Request `index` as a 1-d uint8 tensor, whether that has only its rows, and its claim."""
+
+    def guard(self, claim: Claim, /) -> None:
+        """Share the duty for tensors from another lease on the same weight."""
 
     def mark_written(self, index: int, /) -> None: ...
-    def release(self) -> None: ...
+    def release(self, detach: bool = True, /) -> None:
+        """With `detach`, nobody waits for the tensors that are left."""
 
 class Weight:
     """The bytes behind ghosts. Removes itself from its runtime when it dies."""
 
-    runtime: Runtime | None
+    runtime: Runtime
     id: int  # 0 where no runtime serves the bytes
-    source: Place | None  # what these bytes are a cast of
     row_bytes: int
     borrowed: object  # outlives the weight's place in the runtime
-    def with_rows(self, rows: Sequence[int], function: Callable[[Any, bool], _T], /) -> _T: ...
+    def with_rows(self, rows: Sequence[int], function: Callable[[Any, bool], _T], /) -> _T:
+        """Lease rows, call function(1-d uint8 tensor, whether it has only those), release."""
 
 class Place:
-    """A layout over a weight, and the real tensor that it last had."""
+    """A layout over a weight, and the real tensor that it last had.
 
-    weight: Any
-    rows: Sequence[int] | None
+    A subclass gives `build` and `resolve`, as noria.weights.Place does.
+    """
+
+    @property
+    def weight(self) -> Any: ...
     def __init__(self, weight: Weight, rows: Sequence[int] | None, /) -> None: ...
+
+class Stash:
+    def __new__(
+        cls,
+        device: object,
+        allocate: Callable[[int], tuple[int, int, object]],
+        ram_bytes: int,
+        pinned_bytes: int,
+        sharers: int,
+        spill_dir: _Path | None,
+        runtime: Runtime | None,
+        /,
+    ) -> Self: ...
+    @property
+    def closed(self) -> bool: ...
+    def park(
+        self,
+        key: int,
+        place: tuple[int, int, object],
+        nbytes: int,
+        stream: int,
+        stacked: bool,
+        following: Sequence[int] | None,
+        /,
+    ) -> None: ...
+    def take(
+        self, key: int, stream: int, wanted: bool, following: Sequence[int] | None, /
+    ) -> Any: ...
+    def drop(self, key: int, /) -> None: ...
+    def clear(self) -> None: ...
+    def drain(self, timeout_ms: int, /) -> bool: ...
+    def stats(self) -> dict[str, int]: ...
+    def close(self) -> None: ...
 
 def configure(**hooks: object) -> None: ...
 def call(
     function: Callable[..., Any],
     args: tuple[Any, ...],
-    kwargs: dict[str, Any] | None,
-    written: Sequence[object],
+    kwargs: dict[str, Any],
+    written: list[Any],
     /,
 ) -> Any:
     """Lease the ghosts among the arguments, call with real tensors in their place, release."""

@@ -5,6 +5,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "noria.h"
 
@@ -13,12 +14,30 @@ int noria_py_add_runtime(PyObject *module);
 int noria_py_add_lease(PyObject *module);
 int noria_py_add_weight(PyObject *module);
 int noria_py_add_call(PyObject *module);
+int noria_py_add_function(PyObject *module);
 int noria_py_add_device(PyObject *module);
 int noria_py_add_stash(PyObject *module);
 
 /* Raises the exception that stands for `err` and returns NULL. An exception that is already set
  * (by noria_py_interrupted(), say) stays. */
 PyObject *noria_py_raise(const noria_error *err);
+
+/* Raises a NoriaError and returns NULL. */
+PyObject *noria_py_refuse(const char *message);
+
+/* Runs a statement with the GIL released. */
+#define NORIA_PY_UNLOCKED(statement)                                                               \
+    do {                                                                                           \
+        PyThreadState *unlocked_thread = PyEval_SaveThread();                                      \
+        statement;                                                                                 \
+        PyEval_RestoreThread(unlocked_thread);                                                     \
+    } while (0)
+
+/* Any kind of method, as the PyCFunction that a PyMethodDef wants. */
+#define NORIA_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* A struct's integer field as the "sK" of a Py_BuildValue() dictionary. */
+#define NORIA_PY_FIELD(from, field) #field, (unsigned long long)(from).field
 
 /* For `interrupted` callbacks, with the GIL released: runs signal handlers, and returns non-zero,
  * with the exception set on this thread, if one raised. `context` is unused. */

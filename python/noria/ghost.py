@@ -1,0 +1,306 @@
+"""The ghost: a tensor with a real shape, dtype and device, whose bytes come when they are used.
+
+This file holds the class and the methods that PyTorch does not dispatch. noria.dispatch has the
+operators.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from noria import _core, private
+from noria.errors import NoriaError
+from noria.weights import Place, Weight, bytes_of
+
+#: The keys of a ghost's __dict__ that mean nothing on a plain tensor.
+STATE = ("_noria_place", "_noria_class")
+
+_USE_ONLOAD = "use it inside `with noria.onload(module):`, or take a copy with .clone()"
+_NO_POINTER = f"an offloaded weight has no address of its own; {_USE_ONLOAD}"
+_DATA: Any = vars(torch.Tensor.__mro__[1])["data"]
+
+# Casts that can be undone, so that a cast of the result may start from the original.
+_HALVES = (torch.float16, torch.bfloat16)
+_WIDER = {
+    torch.float8_e4m3fn: (*_HALVES, torch.float32, torch.float64),
+    torch.float8_e5m2: (*_HALVES, torch.float32, torch.float64),
+    torch.float16: (torch.float32, torch.float64),
+    torch.bfloat16: (torch.float32, torch.float64),
+    torch.float32: (torch.float64,),
+}
+
+
+class Ghost(torch.Tensor):
+    """Made by `make_ghost`, and by operations that view or cast a ghost."""
+
+    _noria_place: Place
+    #: The class of the tensor that this one replaced, where that was a special one.
+    _noria_class: type[torch.Tensor] | None = None
+
+    if not TYPE_CHECKING:
+        __torch_function__ = _core.torch_function
+
+        # Models read these all the time, and PyTorch would ask __torch_function__ for each.
+        shape = property(attrgetter("_noria_place.shape"))
+        dtype = property(attrgetter("_noria_place.dtype"))
+        device = property(attrgetter("_noria_place.device"))
+
+        data = property(_DATA.__get__, lambda self, value: assign(self, value))
+
+    def detach(self) -> torch.Tensor:
+        detached = torch.Tensor.detach(self)
+        if private.called_by_state_dict() and isinstance(detached, Ghost):
+            with private.no_subclasses():
+                detached._noria_place = self._noria_place.like(detached)
+            detached._noria_place.saved = []
+        return detached
+
+    def _snapshot(self) -> torch.Tensor:
+        """The present values as a CPU tensor that must not be written, and takes no heap."""
+        place = self._noria_place
+        memory = place.weight.snapshot(keep=place.saved is None)
+        if place.saved is not None:
+            place.saved[:] = [memory]
+        return place.build(memory)
+
+    def _addressable(self) -> torch.Tensor:
+        # To find shared tensors, savers compare the addresses in a state_dict, on any device.
+        if self.device.type != "cpu" and self._noria_place.saved is None:
+            raise NoriaError(_NO_POINTER)
+        return self._snapshot()
+
+    def data_ptr(self) -> int:
+        return self._addressable().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._addressable().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if force:
+            return values_of(self).numpy(force=True)
+        if self.device.type != "cpu":
+            raise TypeError(f"can't convert a tensor on {self.device} to NumPy; call .cpu() first")
+        array = self._snapshot().requires_grad_(self.requires_grad).numpy()
+        array.flags.writeable = False  # an edit would not reach the weight
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        array = self.numpy()
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+    def tolist(self) -> Any:
+        return values_of(self).tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NoriaError(f"an offloaded weight cannot be shared through DLPack; {_USE_ONLOAD}")
+
+    def is_shared(self) -> bool:
+        return False
+
+    def share_memory_(self) -> Any:
+        raise NoriaError("an offloaded weight cannot be shared; close its Offload first")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        text = repr(values_of(self).requires_grad_(self.requires_grad))
+        where = "" if self.device.type == "cpu" else f", device='{self.device}'"
+        title = "Parameter containing:\n" if isinstance(self, nn.Parameter) else ""
+        return f"{title}{text[:-1]}{where})"
+
+    def _as_plain(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` with the class and the flag that this tensor has when it is not offloaded."""
+        cls = self._noria_class or (nn.Parameter if isinstance(self, nn.Parameter) else None)
+        return private.as_class(cls or torch.Tensor, values, self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._as_plain(self._snapshot())
+        vars(plain).update(attributes_of(self))
+        return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        alias = self.data.requires_grad_(self.requires_grad)
+        vars(alias).update(vars(self))
+        return alias
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise NoriaError("only leaves of the graph can be deep-copied; call .detach() first")
+        place = self._noria_place
+        key = ("noria", place.weight)  # views of one weight stay views of one copy
+        if key not in memo:
+            memo[key] = place.weight.read().to(self.device)
+        plain = memo[id(self)] = self._as_plain(place.build(memo[key]))
+        vars(plain).update(copy.deepcopy(attributes_of(self), memo))
+        return plain
+
+
+def make_ghost(
+    weight: Weight,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    stride: Sequence[int] | None = None,
+    offset: int = 0,
+    *,
+    requires_grad: bool = False,
+) -> Ghost:
+    """A ghost over `weight`. `stride` and `offset` count elements."""
+    if stride is None:
+        stride = torch.empty(tuple(shape), device="meta").stride()
+    place = Place(weight, dtype, torch.Size(shape), tuple(stride), offset)
+    if place.byte_span()[1] > weight.nbytes:
+        raise ValueError(f"{list(shape)} of {dtype} does not fit in {weight.nbytes} bytes")
+    with private.no_inference_mode(False):
+        return ghost_at(place, requires_grad=requires_grad)
+
+
+def ghost_at(place: Place, *, requires_grad: bool = False) -> Ghost:
+    ghost = private.make_wrapper(
+        Ghost,
+        place.shape,
+        place.stride,
+        place.offset,
+        dtype=place.dtype,
+        device=place.device,
+        requires_grad=requires_grad,
+        storage_size=place.weight.nbytes,
+    )
+    ghost._noria_place = place
+    private.forbid_pointer(ghost, _NO_POINTER)
+    if place.conj or place.neg:
+        private.set_conj(ghost, place.conj)
+        private.set_neg(ghost, place.neg)
+    return ghost
+
+
+def cast_place(place: Place, dtype: torch.dtype) -> Place:
+    """The place of `tensor.to(dtype)`, with the work left to each use."""
+    stride = place.stride
+    if not place.is_dense():
+        meta = torch.empty_strided(place.shape, stride, device="meta")
+        stride = torch.empty_like(meta).stride()
+    nbytes = math.prod(place.shape) * dtype.itemsize
+    old: Weight = place.weight
+    same_rows = bool(old.row_bytes) and place.is_whole()
+    # Layerwise casting goes to and fro in each step, which must not build a chain.
+    source = _cast_source(place) or place
+    if source.dtype != place.dtype and place.dtype not in _WIDER.get(source.dtype, ()):
+        source = place
+    weight = old.successor(nbytes, same_rows=same_rows)
+    weight.become_cast(source, dtype)
+    return Place(weight, dtype, place.shape, stride, 0)
+
+
+def _cast_source(place: Place) -> Place | None:
+    """The place that this one is the cast of, element for element."""
+    source: Place | None = place.weight.source
+    if source is None or place.dtype != place.weight.cast_dtype or place.conj or place.neg:
+        return None
+    same = (place.shape, place.stride, place.offset) == (source.shape, source.stride, 0)
+    return source if same else None
+
+
+def cast(ghost: Ghost, dtype: torch.dtype) -> Ghost:
+    """A ghost that stands for a model's weight in another dtype than the one that travels."""
+    place = cast_place(ghost._noria_place, dtype)
+    place.weight.returning = True
+    with private.no_inference_mode(False):
+        return ghost_at(place)
+
+
+def uncast(ghost: Ghost) -> Ghost:
+    """The ghost that this one is a cast of, or else itself."""
+    source = _cast_source(ghost._noria_place)
+    return ghost if source is None else ghost_at(source)
+
+
+def weight_of(ghost: Ghost) -> Weight:
+    """The weight that is leased when this ghost is used."""
+    weight: Weight = ghost._noria_place.weight
+    while weight.source is not None:
+        weight = weight.source.weight
+    return weight
+
+
+def rows_of(ghost: Ghost) -> Weight | None:
+    """The weight that this ghost is all of, in order, if that can be leased by rows."""
+    place = ghost._noria_place
+    weight: Weight = place.weight
+    return weight if weight.id and weight.row_bytes and place.is_whole() else None
+
+
+def values_of(ghost: Ghost) -> torch.Tensor:
+    """A copy on the CPU, which takes no room in the budget."""
+    place = ghost._noria_place
+    return place.build(place.weight.read())
+
+
+def attributes_of(ghost: Ghost) -> dict[str, Any]:
+    """What others have set on a ghost."""
+    ours = (*STATE, private.PARAMETER_MARK)
+    return {key: value for key, value in vars(ghost).items() if key not in ours}
+
+
+def assign(ghost: Ghost, value: torch.Tensor) -> None:
+    """`ghost.data = value`."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f".data must be a tensor, not {type(value).__name__}")
+    old = ghost._noria_place
+    if value.device != old.device:
+        raise NoriaError(
+            f"an offloaded weight on {old.device} cannot move to {value.device}; call "
+            "noria.find(model).close() first, or noria.offload(model, device=...)"
+        )
+    if isinstance(value, Ghost):
+        place = value._noria_place
+    elif value.layout != torch.strided or value.is_quantized or value.is_nested or _wraps(value):
+        raise NoriaError(
+            "an offloaded weight's .data can only be a dense tensor; replace the parameter itself"
+        )
+    else:
+        memory = bytes_of(value)
+        same_rows = value.shape == old.shape and value.is_contiguous() and old.is_whole()
+        weight = old.weight.successor(memory.numel(), same_rows=same_rows)
+        weight.become_held(memory)
+        shift = int(value.storage_offset()) * value.element_size()
+        place = Place(weight, value.dtype, value.shape, value.stride(), 0).like(value, shift)
+    with private.no_inference_mode(ghost.is_inference()), private.no_subclasses():
+        _DATA.__set__(ghost, ghost_at(place))
+    ghost._noria_place = place
+    place.weight.returning = True
+    context = old.weight.context
+    del old  # first make room
+    context.take_back()
+
+
+def _wraps(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def holders_in(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    """Each dictionary entry that holds a tensor of `module`, or a part of a quantized one."""
+    for each in module.modules():
+        for table in private.tensor_tables(each):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    yield from _with_parts(table, name, tensor)
+
+
+def _with_parts(
+    table: dict[str, Any], name: str, tensor: torch.Tensor
+) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    yield table, name, tensor
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = vars(tensor)
+        for part in tensor.__tensor_flatten__()[0]:
+            if isinstance(parts.get(part), torch.Tensor):
+                yield from _with_parts(parts, part, parts[part])
+
+
+def ghosts_in(module: nn.Module) -> Iterator[Ghost]:
+    return (tensor for _, _, tensor in holders_in(module) if isinstance(tensor, Ghost))

@@ -25,7 +25,8 @@ static void write_file(const char *path, const void *text, size_t size, int as_h
     if (as_header) REQUIRE(write(fd, &length, sizeof length) == sizeof length);
     REQUIRE(write(fd, text, size) == (ssize_t)size);
     if (as_header) REQUIRE(write(fd, data, sizeof data) == sizeof data);
-    REQUIRE(close(fd) == 0);
+    /* Opening a file that was written in this very clock tick waits for the next. */
+    REQUIRE(futimens(fd, (struct timespec[2]){{0}}) == 0 && close(fd) == 0);
 }
 
 static void remove_folder(void) {

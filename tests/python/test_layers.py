@@ -14,7 +14,7 @@ BELOW = {
     "base": set(),
     "convert": {"base"},
     "device": {"base"},
-    "memory": {"base"},
+    "memory": {"base", "convert"},
     "plan": {"base"},
     "storage": {"base"},
     "runtime": {"base", "convert", "device", "memory", "plan", "storage"},

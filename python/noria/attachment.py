@@ -16,16 +16,14 @@ from noria import _core, autoscope, blocks, distributed, policy
 from noria.components import Component
 from noria.context import Context, Weight
 from noria.errors import BudgetError
-from noria.ghost import Ghost, weight_of
+from noria.ghost import Ghost
+from noria.handback import hand_back
 from noria.homes import Homes
 from noria.intake import Intake
 from noria.options import ROLES, Options
 from noria.survey import Entry, Region, Survey, is_ordinary, regions_of
 from noria.swaps import Changes
 from noria.text import format_size, listed
-
-# Each mapping takes whole pages, and one of about 65,000 that a process may have.
-_LEAST_MAPPED_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
@@ -35,17 +33,12 @@ class Member:
     id: int
     role: str
     modules: list[weakref.ref[nn.Module]] = field(default_factory=list)  # the root first
-    weights: list[weakref.ref[Weight]] = field(default_factory=list)
     plain_bytes: int = 0
     plain_count: int = 0
-    homeless_bytes: int = 0  # streamed, but in no checkpoint
     stays_plain: bool = False
 
     def live_modules(self) -> Iterator[nn.Module]:
         return (module for ref in self.modules if (module := ref()) is not None)
-
-    def live_weights(self) -> Iterator[Weight]:
-        return (weight for ref in self.weights if (weight := ref()) is not None and weight.id)
 
     @property
     def root(self) -> nn.Module | None:
@@ -75,7 +68,7 @@ class Attachment:
         self.runtime = self.context.runtime
         self.tier = _core.TIER_HOST if options.backend.is_host else _core.TIER_DEVICE
         self.members: dict[str, Member] = {}
-        self._scopes: autoscope.Handle | None = None
+        self._hooks: list[autoscope.Handle] = []
         self._block_numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._next_block = itertools.count(1)
 
@@ -107,9 +100,8 @@ class Attachment:
                 _set(self.members[name], "stays_plain", False, changes)
             changed = self._take_tensors(components, survey, homes, positions, changes)
             if changed:
-                self._remove_scopes()
-                roots = [component.module for component in components]
-                self._scopes = autoscope.install(roots, self.options.scopes)
+                self._remove_hooks()
+                self._install_hooks()
         if changed:
             distributed.prepare()
         return changed
@@ -138,20 +130,20 @@ class Attachment:
             lambda entry: casts[entry.component].dtype_of(entry),
         )
         resident = {r for r in regions if self.members[r.entry.component].stays_plain}
-        held = sum(w.nbytes for member in self.members.values() for w in member.live_weights())
+        held = sum(weight.nbytes for weight in self.context.weights())
         plain = resident | policy.small_regions([r for r in regions if r not in resident], held)
-        if self._scopes is not None and self._holds_already(regions, plain):
+        if self._hooks and self._holds_already(regions, plain):
             return False
 
         intake = Intake(self.context, regions)
-        weights = self._register(intake, [r for r in regions if r not in plain], positions, changes)
+        weights = self._register(intake, [r for r in regions if r not in plain], positions)
         self._charge(plain, changes)
         for region, weight in weights.items():
             intake.make_ghosts(region, weight, changes)
         for region in regions:
             if region in plain:
                 intake.make_plain(region, changes)
-        _move_unusual(entries, self.context.device, changes)
+        changes.move_unusual((entry.tensor for entry in entries), self.context.device)
         changes.move_wrappers(survey.wrappers.values(), self.context.device)
         return True
 
@@ -168,7 +160,6 @@ class Attachment:
         intake: Intake,
         regions: Sequence[Region],
         positions: dict[int, blocks.Position],
-        changes: Changes,
     ) -> dict[Region, Weight]:
         weights: dict[Region, Weight] = {}
         units: dict[tuple[str, int], Weight] = {}
@@ -189,10 +180,6 @@ class Attachment:
             )
             if not weight.flags & (_core.WEIGHT_TABLE | _core.WEIGHT_EXPERTS):
                 units.setdefault(key, weight)
-            member.weights.append(weakref.ref(weight))
-        homeless = _bytes_by_component([r for r in regions if not intake.has_file(r)])
-        for name, member in self.members.items():
-            _set(member, "homeless_bytes", member.homeless_bytes + homeless[name], changes)
         return weights
 
     def _charge(self, plain: set[Region], changes: Changes) -> None:
@@ -242,57 +229,21 @@ class Attachment:
 
     def release(self, *, use_heap: bool, before_closing: Callable[[], None]) -> None:
         """Make every tensor a plain CPU one and close the runtime, or raise and change nothing."""
-        survey = Survey()
-        for name, member in self.members.items():
-            survey.add(name, (("", module) for module in _with_newcomers(member)))
-        mapped = self._to_map(_core.machine()["available_bytes"] // 2 if use_heap else 0)
-        cpu = torch.device("cpu")
+        modules = [module for member in self.members.values() for module in member.live_modules()]
         with torch.inference_mode(False), torch.no_grad(), Changes() as changes:
-            leaving = self.context.prepare_close(mapped=lambda weight: weight.id in mapped)
-            if self._scopes is not None:
-                self._remove_scopes()
-                changes.on_failure(self._reinstall_scopes)
-            on_device = []
-            for entry in survey.entries.values():
-                tensor = entry.tensor
-                if isinstance(tensor, Ghost):
-                    if weight_of(tensor).context is self.context:
-                        changes.replace(tensor, leaving.plain(tensor))
-                elif tensor.device == self.context.device != cpu:
-                    on_device.append(entry)
-            ordinary = (entry for entry in on_device if is_ordinary(entry.tensor))
-            for region in regions_of(ordinary, lambda e: e.tensor, lambda e: e.tensor.dtype):
-                assert isinstance(region.home, torch.Tensor)
-                flat = region.home.to(cpu)
-                for view in region.views:
-                    changes.replace(view.entry.tensor, view.over(flat))
-            _move_unusual(on_device, cpu, changes)
-            changes.move_wrappers(survey.wrappers.values(), cpu)
+            self._remove_hooks()
+            changes.on_failure(self._install_hooks)
+            leaving = hand_back(self.context, modules, changes, use_heap=use_heap)
         before_closing()
         leaving.commit()
 
-    def _to_map(self, heap_bytes: int) -> set[int]:
-        """The weights to hand back as mappings: the checkpoint's, and what RAM has no room for."""
-        mapped = set()
-        small_bytes = _core.machine()["available_bytes"] // 2
-        for weight in sorted(self.context.weights(), key=lambda weight: weight.nbytes):
-            small_bytes -= weight.nbytes
-            if weight.nbytes < _LEAST_MAPPED_BYTES and small_bytes >= 0 and heap_bytes:
-                heap_bytes -= weight.nbytes
-            elif weight.nbytes > heap_bytes or weight.info()["in_checkpoint"]:
-                mapped.add(weight.id)
-            else:
-                heap_bytes -= weight.nbytes
-        return mapped
-
-    def _remove_scopes(self) -> None:
-        if self._scopes is not None:
-            self._scopes.remove()
-            self._scopes = None
-
-    def _reinstall_scopes(self) -> None:
+    def _install_hooks(self) -> None:
         roots = [component.module for component in self.components()]
-        self._scopes = autoscope.install(roots, self.options.scopes)
+        self._hooks = [autoscope.install(roots, self.options.scopes)]
+
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
 
 def _set(member: Member, attribute: str, value: object, changes: Changes) -> None:
@@ -322,13 +273,6 @@ def _modules_by_component(
     }
 
 
-def _with_newcomers(member: Member) -> Iterator[nn.Module]:
-    """A component's modules, with those that were added after it was taken in."""
-    seen: set[nn.Module] = set()
-    for known in member.live_modules():
-        yield from (module for _, module in known.named_modules(seen))
-
-
 def _refuse_homeless(entries: Sequence[Entry], homes: Homes, options: Options) -> None:
     missing = [e.name for e in entries if e.tensor.is_meta and e.tensor not in homes]
     if missing and options.checkpoint is None:
@@ -341,10 +285,3 @@ def _refuse_homeless(entries: Sequence[Entry], homes: Homes, options: Options) -
             f"the checkpoint {options.checkpoint!r} lacks the meta tensors {listed(missing)}; "
             "give those values first, or pass the model's own checkpoint"
         )
-
-
-def _move_unusual(entries: Sequence[Entry], device: torch.device, changes: Changes) -> None:
-    """Sparse tensors and their like are never streamed, but must be where the kernels run."""
-    for entry in entries:
-        if not is_ordinary(entry.tensor) and entry.tensor.device != device:
-            changes.replace(entry.tensor, entry.tensor.detach().to(device))

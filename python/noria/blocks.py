@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from noria import autoscope
 from noria.components import Component
 from noria.options import Options
 from noria.text import listed
@@ -37,6 +38,12 @@ def positions(components: Sequence[Component], options: Options) -> dict[int, Po
         for module in root.modules():
             unit = _unit(options.granularity, root, module, module, module)
             found.setdefault(id(module), Position(module, unit))
+        # What is leased at once is one unit, so that the least budget has room for it.
+        for module in root.modules():
+            if autoscope.needs_scope(module, options.scopes):
+                block, unit = found[id(module)]
+                whole = Position(block, module if unit is None else unit)
+                found.update((id(inner), whole) for inner in module.modules())
     return found
 
 

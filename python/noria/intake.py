@@ -52,11 +52,12 @@ class Intake:
         nbytes = region.nbytes
         if self._widens_on_device(region):
             nbytes = nbytes // region.served.itemsize * region.stored.itemsize
-            home = {"ranges": self._ranges[region]}
+            home = {"ranges": self._ranges[region], "served": region.stored}
         elif self._streams_from_file(region):
-            home = {"ranges": self._ranges[region]}
+            widest = max((view.dtype for view in region.views), key=lambda dtype: dtype.itemsize)
+            home = {"ranges": self._ranges[region], "served": widest}  # which sets the alignment
             if region.stored != region.served:
-                home |= {"stored": region.stored, "served": region.served}
+                home["stored"] = region.stored
         else:
             home = {"memory": region.home if _can_borrow(region) else self._values(region)}
         flags, row_bytes = rows_of(region, nbytes)
@@ -142,7 +143,9 @@ class Intake:
             assert isinstance(home, torch.Tensor)
             return home.to("cpu", region.served)
         if values.stride() != view.stride or values.dtype != view.dtype or not values.is_cpu:
-            laid_out = torch.empty_strided(values.shape, view.stride, dtype=view.dtype, device="cpu")
+            laid_out = torch.empty_strided(
+                values.shape, view.stride, dtype=view.dtype, device="cpu"
+            )
             values = laid_out.copy_(values)
         return values.as_strided((values.numel(),), (1,))
 
@@ -181,7 +184,9 @@ def _is_settled(region: Region, device: torch.device) -> bool:
     """Whether a region is on `device` as served, in memory that keeps nothing larger alive."""
     if region.stored != region.served or not isinstance(region.home, torch.Tensor):
         return False
-    if any(v.entry.tensor.device != device or v.entry.tensor.dtype != v.dtype for v in region.views):
+    if any(
+        v.entry.tensor.device != device or v.entry.tensor.dtype != v.dtype for v in region.views
+    ):
         return False
     storage = region.home.untyped_storage()
     # The storage of a file's mapping cannot be resized.

@@ -201,7 +201,7 @@ def _configure(
         if changed:
             run._resize(options)
         try:
-            changed |= run._extend(components, homes)
+            changed |= run._extend(components, homes, options)
         except BaseException:
             run._resize(before)
             raise
@@ -220,11 +220,13 @@ def _can_carry_on(run: Offload, components: Sequence[Component], options: Option
         options,
         vram=old.vram,
         ram=old.ram,
-        dtype=options.dtype or old.dtype,
+        dtype=old.dtype,
         checkpoint=old.checkpoint,
         roles=old.roles,
     )
     if comparable != old or options.keeps_nothing != run._open.keeps_nothing:
+        return False
+    if any(policy.would_cast(part.module, options.dtype) for part in run._open.components()):
         return False
     new = {part.name: part for part in components}
     held = run._open.components()

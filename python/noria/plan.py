@@ -12,6 +12,7 @@ from noria.text import format_size, printable
 
 if TYPE_CHECKING:
     from noria.attachment import Attachment, Member
+    from noria.context import Weight
 
 _PLACES = {_core.TIER_DEVICE: "vram", _core.TIER_HOST: "ram", _core.TIER_DISK: "disk"}
 
@@ -81,7 +82,9 @@ class Plan:
         budgets = f"vram {format_size(self.vram_budget)}, " if self.vram_budget else ""
         parts = [f"on {self.device} in {budgets}ram {format_size(self.ram_budget)}"]
         for label, sizes in places.items():
-            parts.append(f"{label}: " + ", ".join(f"{format_size(n)} {p}" for p, n in sizes.items()))
+            parts.append(
+                f"{label}: " + ", ".join(f"{format_size(n)} {p}" for p, n in sizes.items())
+            )
         parts += [f"{name}: {why}" for name, why in self.left_out.items()]
         return printable("; ".join(parts))
 
@@ -92,10 +95,11 @@ def plan_of(
     """The present plan or, without its rows, the plan that other budgets would give."""
     summary = attachment.runtime.plan_preview(vram, ram)
     totals = attachment.runtime.stats()
-    members = {} if vram or ram else attachment.members
     return Plan(
         device=str(attachment.context.device),
-        vram_budget=0 if attachment.options.backend.is_host else vram or totals["vram_budget_bytes"],
+        vram_budget=0
+        if attachment.options.backend.is_host
+        else vram or totals["vram_budget_bytes"],
         ram_budget=ram or totals["ram_budget_bytes"],
         least_vram=summary["least_vram_bytes"],
         least_ram=summary["least_ram_bytes"],
@@ -105,17 +109,24 @@ def plan_of(
         kept_ram=summary["kept_host_bytes"],
         step_read_bytes=summary["step_read_bytes"],
         step_upload_bytes=summary["step_upload_bytes"],
-        rows=tuple(row for item in members.items() for row in _rows(*item, attachment.tier)),
+        rows=() if vram or ram else tuple(_rows(attachment)),
         left_out=dict(left_out),
     )
 
 
-def _rows(name: str, member: Member, tier: int) -> Iterator[Row]:
+def _rows(attachment: Attachment) -> Iterator[Row]:
+    weights = attachment.context.weights()
+    for name, member in attachment.members.items():
+        own = [weight for weight in weights if weight.component == member.id]
+        yield from _component_rows(name, member, own, attachment.tier)
+
+
+def _component_rows(name: str, member: Member, weights: list[Weight], tier: int) -> Iterator[Row]:
     if member.plain_count:
         why = "resident" if member.stays_plain else "too small to stream"
         yield Row(name, member.role, _PLACES[tier], member.plain_count, member.plain_bytes, why)
     sizes: dict[tuple[int, str], list[int]] = {}
-    for weight in member.live_weights():
+    for weight in weights:
         info = weight.info()
         kept = info["kept_rows"] * weight.row_bytes if info["kept_in"] != tier else 0
         if kept:

@@ -80,6 +80,14 @@ class Casting:
         return self._dtype
 
 
+def would_cast(root: nn.Module, dtype: torch.dtype | None) -> bool:
+    if dtype is None:
+        return False
+    survey, casting = Survey(), Casting(root, dtype)
+    survey.add("", root.named_modules())
+    return any(casting.dtype_of(entry) != entry.tensor.dtype for entry in survey.entries.values())
+
+
 def small_regions(regions: Sequence[Region], streamed_bytes: int) -> set[Region]:
     """The regions that are not worth streaming, beside `streamed_bytes` that already stream."""
     total = streamed_bytes + sum(region.nbytes for region in regions)

@@ -202,7 +202,8 @@ class Offload:
         self._attachment = attachment
         self._mark_modules()
 
-    def _extend(self, components: Sequence[Component], homes: Homes) -> bool:
+    def _extend(self, components: Sequence[Component], homes: Homes, options: Options) -> bool:
+        self._open.options = options
         changed = self._open.take(components, homes, self._is_foreign)
         self._mark_modules()
         return changed

@@ -35,9 +35,7 @@ class View(NamedTuple):
     def over(self, flat: torch.Tensor) -> torch.Tensor:
         """This tensor, on the storage that begins with `flat`."""
         empty = torch.empty(0, dtype=self.dtype, device=flat.device)
-        return empty.set_(
-            flat.untyped_storage(), self.offset, self.entry.tensor.shape, self.stride
-        )
+        return empty.set_(flat.untyped_storage(), self.offset, self.entry.tensor.shape, self.stride)
 
 
 @dataclass(eq=False)

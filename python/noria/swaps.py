@@ -11,7 +11,7 @@ from torch import nn
 
 from noria import ghost, private
 from noria.ghost import Ghost
-from noria.survey import parts_of
+from noria.survey import is_ordinary, parts_of
 
 _OWN_CLASS = "_noria_class"  # a ghost's class as a plain tensor, where that is a special one
 
@@ -26,7 +26,7 @@ def exchange(tensor: torch.Tensor, values: torch.Tensor) -> None:
     if isinstance(tensor, Ghost):
         cls = vars(tensor).get(_OWN_CLASS) or (nn.Parameter if is_parameter else torch.Tensor)
     for key, value in vars(tensor).items():
-        if key not in ghost.STATE and key != _OWN_CLASS:
+        if key not in ghost.STATE:
             vars(values).setdefault(key, value)
     if tensor.requires_grad:
         values.requires_grad_()
@@ -67,6 +67,12 @@ class Changes:
         """As `exchange`. The old contents live until the end of the block."""
         exchange(tensor, values)
         self.on_failure(lambda: private.swap(tensor, values))
+
+    def move_unusual(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+        """Sparse tensors and their like are never streamed, but must be where the kernels run."""
+        for tensor in tensors:
+            if tensor.device != device and not is_ordinary(tensor):
+                self.replace(tensor, tensor.detach().to(device))
 
     def move_wrappers(self, wrappers: Iterable[torch.Tensor], device: torch.device) -> None:
         """Rebuild wrappers whose parts have moved: a wrapper's own device is fixed at birth."""

@@ -36,7 +36,9 @@ def device(request: pytest.FixtureRequest) -> Iterator[str]:
 
 
 @pytest.fixture
-def streamed(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Callable[..., noria.Offload]]:
+def streamed(
+    request: pytest.FixtureRequest, tmp_path: Path
+) -> Iterator[Callable[..., noria.Offload]]:
     """`streamed(model, device, **options)` saves the model and offloads it into a third of itself.
 
     Each run is closed when the test ends.

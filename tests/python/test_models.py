@@ -83,9 +83,7 @@ def test_generate_does_not_compile_a_streamed_model(streamed: Any, tmp_path: Pat
         ("openai/whisper-tiny", "WhisperForConditionalGeneration", "96MiB"),
     ],
 )
-def test_real_checkpoints_give_the_same_logits(
-    name: str, cls: str, ram: str
-) -> None:
+def test_real_checkpoints_give_the_same_logits(name: str, cls: str, ram: str) -> None:
     import transformers
 
     model = getattr(transformers, cls).from_pretrained(name)

@@ -257,7 +257,10 @@ def test_resize_takes_effect_at_once_or_not_at_all(streamed: Any, device: str) -
     assert max(stats.ram, stats.vram) <= stats.ram_budget == small["ram"]
     with pytest.raises(noria.BudgetError):
         run.resize(vram="1GiB", ram=100)
-    assert (run.stats().ram_budget, run.stats().vram_budget) == (stats.ram_budget, stats.vram_budget)
+    assert (run.stats().ram_budget, run.stats().vram_budget) == (
+        stats.ram_budget,
+        stats.vram_budget,
+    )
     model(torch.ones(128, device=device))
     assert max(run.stats().ram, run.stats().vram) <= small["ram"]
 

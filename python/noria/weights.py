@@ -277,7 +277,7 @@ class Place(_core.Place):
         """A tensor's layout over this weight, whose byte 0 is at `shift_bytes` in its storage."""
         dtype = tensor.dtype
         offset = int(tensor.storage_offset()) - shift_bytes // dtype.itemsize
-        place = Place(self.weight, dtype, tensor.shape, tensor.stride(), offset)
+        place = Place(self.weight, dtype, tensor.size(), tensor.stride(), offset)
         place.conj, place.neg, place.saved = tensor.is_conj(), tensor.is_neg(), self.saved
         return place
 

@@ -13,6 +13,7 @@
 
 /* Bounds what a buffered transfer has in the page cache at a time. */
 #define BUFFERED_PIECE (8 * NORIA_MIB)
+#define LARGEST_PAGE_GROUP (2 * NORIA_MIB)
 
 /* `path` may name anything by now, even a FIFO, which O_NONBLOCK keeps from hanging us. */
 static int open_direct(int fd, int mode, const char *path) {
@@ -90,6 +91,14 @@ static int flush(int fd) {
     return 0;
 }
 
+/* The cache holds pages in groups, and drops only whole ones. Reaching back catches the group that
+ * the transfer before this one ended in. */
+static void drop_cached(int fd, uint64_t offset, uint64_t bytes) {
+    uint64_t start = noria_round_down(offset, LARGEST_PAGE_GROUP);
+    uint64_t end = noria_round_up(offset + bytes, noria_host_page_bytes());
+    (void)posix_fadvise(fd, (off_t)start, (off_t)(end - start), POSIX_FADV_DONTNEED);
+}
+
 static int move(noria_io *io, bool write, uint64_t offset, uint64_t bytes, char *buffer) {
     uint64_t done = 0;
     int code = move_direct(io, write, offset, bytes, buffer, &done);
@@ -97,8 +106,7 @@ static int move(noria_io *io, bool write, uint64_t offset, uint64_t bytes, char 
         uint64_t piece = noria_min(bytes - done, BUFFERED_PIECE);
         code = move_buffered(io, write, offset + done, piece, buffer + done);
         if (code == 0 && write) code = flush(io->buffered);
-        (void)posix_fadvise(io->buffered, (off_t)(offset + done),
-                            (off_t)noria_round_up(piece, NORIA_PAGE), POSIX_FADV_DONTNEED);
+        drop_cached(io->buffered, offset + done, piece);
         done += piece;
     }
     return code;

@@ -61,7 +61,7 @@ class Intake:
         else:
             home = {"memory": region.home if _can_borrow(region) else self._values(region)}
         flags, row_bytes = rows_of(region, nbytes)
-        # The original of a cast must outlive any failure, so the result goes to disk, not beside it.
+        # The original of a cast must outlive any failure, so the result goes to disk.
         spills = "memory" in home and not _can_borrow(region)
         weight = self._context.add_weight(
             region.entry.name,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Stats:
-    """A snapshot, of a whole run or of one component. Sizes are bytes; counts run from `offload`."""
+    """A snapshot of a run or of one component. Sizes are bytes; counts run from `offload`."""
 
     bytes_read: int  # from checkpoints and the spill file
     bytes_cached: int  # the part of that which came from the page cache

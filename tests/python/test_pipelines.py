@@ -137,8 +137,9 @@ def test_a_cancelled_run_leaves_nothing_to_repair(tmp_path: Path) -> None:
 
     pipe = build("flux", tmp_path)
     with noria.offload(pipe, **tight(pipe)) as run:
-        with pipe.transformer.transformer_blocks[1].ff.register_forward_hook(cancel):
-            pytest.raises(KeyboardInterrupt, generate, pipe)
+        layer = pipe.transformer.transformer_blocks[1].ff
+        with layer.register_forward_hook(cancel), pytest.raises(KeyboardInterrupt):
+            generate(pipe)
         assert_same(generate(pipe), generate(build("flux")))
         assert_streamed(run)
 

@@ -77,7 +77,8 @@ def _has_weights(module: nn.Module) -> bool:
 
 def _block_lists(module: nn.Module, hinted: set[str]) -> Iterator[list[nn.Module]]:
     """The outermost runs of blocks: hinted classes, or else the members of a list."""
-    blocks, others = [], []
+    blocks: list[nn.Module] = []
+    others: list[nn.Module] = []
     for child in filter(_has_weights, module.children()):
         is_block = type(child).__name__ in hinted or (
             isinstance(module, _CONTAINERS) and not _holds_blocks(child, hinted)

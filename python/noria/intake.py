@@ -46,7 +46,7 @@ class Intake:
     def has_file(self, region: Region) -> bool:
         return region in self._ranges
 
-    def add(self, region: Region, *, unit_with: Weight | None, **place: int) -> Weight:
+    def add(self, region: Region, *, unit_with: Weight | None, component: int, block: int) -> Weight:
         """Register a region as a weight. Nothing about the model changes yet."""
         home: dict[str, Any]
         nbytes = region.nbytes
@@ -68,8 +68,9 @@ class Intake:
             flags=flags | (_core.WEIGHT_SPILL if spills else 0),
             row_bytes=row_bytes,
             unit_with=None if flags else unit_with,
+            component=component,
+            block=block,
             **home,
-            **place,
         )
         if "memory" in home and not spills:
             self._borrowed[region] = weight

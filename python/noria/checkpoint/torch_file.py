@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import torch
 
+from noria import private
 from noria.checkpoint.files import (
     DOWNLOAD_AGAIN,
     MAX_HEADER_BYTES,
@@ -45,7 +46,7 @@ def read_torch_file(file: CheckpointFile) -> dict[str, StoredTensor]:
         entry = None
         plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
         if plain and tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg()):
-            entry = entry_at.get(getattr(tensor.untyped_storage(), "_checkpoint_offset", -1))
+            entry = entry_at.get(private.checkpoint_offset(tensor) or -1)
         if entry is None:
             raise bad_file(
                 file.path,

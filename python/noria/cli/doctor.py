@@ -111,9 +111,12 @@ def _streaming() -> str:
         for device in dict.fromkeys([torch.device("cpu"), devices.resolve("auto").device]):
             with torch.device("meta"):
                 model = build()
-            budgets = {"ram": "6MiB"} if device.type == "cpu" else {"ram": "12MiB", "vram": "6MiB"}
+            vram, ram = ("auto", "6MiB") if device.type == "cpu" else ("6MiB", "12MiB")
             inputs = torch.randn(4, 512).to(device)
-            with offload(model, device=device, checkpoint=path, **budgets), torch.no_grad():
+            with (
+                offload(model, device=device, vram=vram, ram=ram, checkpoint=path),
+                torch.no_grad(),
+            ):
                 if not torch.equal(model(inputs), loaded.to(device)(inputs)):
                     raise RuntimeError(f"a streamed model gives other bits on {device}")
             yield str(device)

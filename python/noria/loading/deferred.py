@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from noria import private
 from noria.checkpoint import StoredTensor
 from noria.homes import Computed, FileRange, Home
 from noria.loading.spans import Spans, join, narrow
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 _COPIES = {aten.alias, aten.detach, aten.clone, aten._to_copy}
 _RESHAPES = {aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze}
 _SPLITS = {aten.split, aten.split_with_sizes, aten.chunk, aten.unbind}
-_OWN_ATTRIBUTES = ("recipe", "base", "from_base", "_is_param")
+_OWN_ATTRIBUTES = ("recipe", "base", "from_base", private.PARAMETER_MARK)
 _FIRST_COMPARISON, _LARGEST_COMPARISON = 1 << 12, 1 << 20  # elements
 
 
@@ -54,9 +55,7 @@ class Deferred(torch.Tensor):
     @staticmethod
     def __new__(cls: type[Deferred], like: torch.Tensor | StoredTensor, recipe: Recipe) -> Deferred:
         strides = like.strides if isinstance(like, StoredTensor) else like.stride()
-        self: Deferred = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, strides, dtype=like.dtype, device="cpu"
-        )
+        self = private.make_wrapper(cls, like.shape, strides, 0, dtype=like.dtype, device="cpu")
         self.recipe, self.base, self.from_base = recipe, _Base(recipe.make), lambda base: base
         return self
 
@@ -91,7 +90,7 @@ class Deferred(torch.Tensor):
         # Each tensor of a checkpoint is indexed so, and there can be 100,000 of them.
         return self if index is ... else super().__getitem__(index)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     @classmethod
@@ -103,7 +102,7 @@ class Deferred(torch.Tensor):
         for tensor in written:
             if tensor.base.edited is None:
                 tensor.base.edited = tensor.base.make()
-        results = None if op._schema.is_mutable else _defer(op, args, kwargs)
+        results = None if private.schema(op).is_mutable else _defer(op, args, kwargs)
         if results is not None:
             return results
         args, kwargs = _map((args, kwargs), lambda x: x.now() if isinstance(x, Deferred) else x)
@@ -186,7 +185,7 @@ def _map(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(private.schema(op).arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[index] if index < len(args) else kwargs.get(argument.name)
             yield from value if isinstance(value, list) else [value]

@@ -100,7 +100,7 @@ def _without_weights(dtype: torch.dtype | None) -> Iterator[None]:
     """Make parameters meta as they are registered. Buffers stay real: many are in no file."""
     thread = threading.get_ident()
 
-    def to_meta(module: torch.nn.Module, name: str, value: Any) -> torch.Tensor | None:
+    def to_meta(module: torch.nn.Module, name: str, value: Any) -> Any:
         if threading.get_ident() != thread or value.is_meta:
             return None
         return torch.nn.Parameter(torch.empty_like(value, device="meta"), value.requires_grad)

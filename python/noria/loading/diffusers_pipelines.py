@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +28,7 @@ def build_pipeline(
 ) -> tuple[Any, dict[torch.Tensor, Home]]:
     """Return the pipeline and the homes of its weights. `given` replaces components by name."""
     diffusers = diffusers_models.import_diffusers()
-    if not isinstance(index.get("_class_name"), str):
-        raise _custom_code(request, str(index.get("_class_name")))
+    pipeline_class = _pipeline_class(request, index.get("_class_name"))
     present = [n for n in component_names(index) if n not in given and all(index[n][:2])]
     classes = {name: _component_class(request, name, index[name]) for name in present}
     models = {name: cls for name, cls in classes.items() if issubclass(cls, torch.nn.Module)}
@@ -52,16 +53,38 @@ def build_pipeline(
         what = f"weights of the variant {quoted(request.variant)}"
         raise request.repository.lacks(what, "check its list of files")
 
-    with request.repository.readable() as folder:
+    return _assemble(request, pipeline_class, components), homes
+
+
+def _pipeline_class(request: Request, name: object) -> Any:
+    diffusers = diffusers_models.import_diffusers()
+    # DiffusionPipeline itself would ignore optional components that it is given, and load its own.
+    if request.cls not in (None, diffusers.DiffusionPipeline):
+        return request.cls
+    cls = getattr(diffusers, name, None) if isinstance(name, str) else None
+    if cls is None:
+        raise _custom_code(request, str(name))
+    return cls
+
+
+def _assemble(request: Request, cls: Any, components: dict[str, Any]) -> Any:
+    """Have diffusers load the tokenizers and schedulers, and put the pipeline together."""
+    bars = diffusers_models.import_diffusers().utils.logging
+    with ExitStack() as undo:
+        folder = undo.enter_context(request.repository.readable())
+        if bars.is_progress_bar_enabled():
+            bars.disable_progress_bar()
+            undo.callback(bars.enable_progress_bar)
         try:
-            cls = request.cls or diffusers.DiffusionPipeline
-            pipeline = cls.from_pretrained(f"{folder}/{request.subfolder}", **components)
-        except NoriaError:
-            raise
+            pipeline = cls.from_pretrained(os.path.join(folder, request.subfolder), **components)
         except Exception as error:  # from a tokenizer, a scheduler or the pipeline's own checks
             raise request.bad("", f"diffusers cannot build it: {first_line(error)}") from error
+    for name, component in components.items():
+        if pipeline.components.get(name, component) is not component:
+            cause = f"{cls.__name__} loads its own {quoted(name)}, outside any budget"
+            raise request.bad("", f"{cause}; pass the pipeline's own class as cls=")
     pipeline.register_to_config(_name_or_path=request.repository.name)
-    return pipeline, homes
+    return pipeline
 
 
 def _component_class(request: Request, name: str, entry: list[Any]) -> type:

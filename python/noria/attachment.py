@@ -11,8 +11,9 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from noria import _core, autoscope, blocks, distributed, policy
+from noria import _core, autoscope, blocks, distributed, policy, rows
 from noria.components import Component
 from noria.context import Context, Weight
 from noria.errors import BudgetError
@@ -68,7 +69,7 @@ class Attachment:
         self.runtime = self.context.runtime
         self.tier = _core.TIER_HOST if options.backend.is_host else _core.TIER_DEVICE
         self.members: dict[str, Member] = {}
-        self._hooks: list[autoscope.Handle] = []
+        self._hooks: list[autoscope.Handle | RemovableHandle] = []
         self._block_numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._next_block = itertools.count(1)
 
@@ -239,7 +240,8 @@ class Attachment:
 
     def _install_hooks(self) -> None:
         roots = [component.module for component in self.components()]
-        self._hooks = [autoscope.install(roots, self.options.scopes)]
+        modules = dict.fromkeys(module for root in roots for module in root.modules())
+        self._hooks = [autoscope.install(roots, self.options.scopes), *rows.watch_experts(modules)]
 
     def _remove_hooks(self) -> None:
         while self._hooks:

@@ -13,10 +13,10 @@ from c_library import ROOT
 BELOW = {
     "base": set(),
     "convert": {"base"},
-    "device": {"base"},
+    "device": {"base", "memory"},
     "memory": {"base", "convert"},
     "plan": {"base"},
-    "storage": {"base"},
+    "storage": {"base", "memory"},
     "runtime": {"base", "convert", "device", "memory", "plan", "storage"},
     "formats": {"base", "convert", "storage"},
 }

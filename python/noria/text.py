@@ -21,6 +21,8 @@ def quoted(name: str) -> str:
 def first_line(error: BaseException) -> str:
     """Return the gist of another library's error, whose message can run to pages."""
     paragraph = str(error).strip().partition("\n\n")[0]
+    if isinstance(error, KeyError):  # its message is the key alone
+        paragraph = f"the name {paragraph} is not known"
     return printable(" ".join(paragraph.split()).rstrip("."), limit=300) or type(error).__name__
 
 

@@ -90,7 +90,8 @@ def build_model(request: Request) -> tuple[Any, dict[torch.Tensor, Home]]:
     except NoriaError:
         raise
     except Exception as error:
-        raise request.bad("", f"transformers cannot build it: {first_line(error)}") from error
+        cause = f"transformers cannot build it: {first_line(error)}"
+        raise request.bad("", f"{cause}; check its config.json") from error
     if report["mismatched_keys"]:
         raise request.mismatched(*min(report["mismatched_keys"]))
     if report["missing_keys"] and not request.allow_missing:

@@ -26,8 +26,8 @@ typedef struct noria_parcel {
 typedef struct noria_stash_config {
     size_t size;
     const noria_device *device; /* NULL: the CPU */
-    uint64_t ram_bytes;         /* NORIA_AUTO: up to 256 MiB on the CPU, else half of what is free */
-    uint64_t pinned_bytes;      /* the part of `ram_bytes` that may be page-locked */
+    uint64_t ram_bytes;    /* NORIA_AUTO: up to 256 MiB on the CPU, else half of what is free */
+    uint64_t pinned_bytes; /* the part of `ram_bytes` that may be page-locked */
     /* Device memory on its way out, and as much on its way back; one parcel may always be on its
      * way. 0 means 256 MiB. Unused on the CPU. */
     uint64_t vram_bytes;
@@ -98,7 +98,8 @@ NORIA_API noria_status noria_stash_take(noria_stash *stash, uint64_t key,
                                         const noria_stash_options *options, noria_parcel *out,
                                         noria_error *err);
 
-/* Forgets a key, if it is parked, or every key. Neither waits.
+/* Forgets a key, if it is parked, or every key, and any failure to park it. Clearing also returns
+ * idle buffers and disk space.
  * Ownership: what they held is released now or soon. Threads: any. Errors: none. */
 NORIA_API void noria_stash_drop(noria_stash *stash, uint64_t key);
 NORIA_API void noria_stash_clear(noria_stash *stash);

@@ -1,6 +1,8 @@
 /* Walks a large JSON object one member at a time. */
 #include "formats/json.h"
 
+#include <errno.h>
+
 #include "formats/refuse.h"
 #include "noria_formats.h"
 
@@ -63,18 +65,25 @@ static noria_status refuse_syntax(noria_json json, const char *at, const char *c
 noria_status noria_json_parse(noria_json value, json_t **out, noria_error *err) {
     if (measure(value.begin, value.end).values > NORIA_MAX_ENTRY_VALUES)
         return noria_refuse_excess(err, value.path, NORIA_MAX_ENTRY_VALUES, "values in one entry");
-    json_error_t fault;
     size_t bytes = (size_t)(value.end - value.begin);
-    json_t *parsed = json_loadb(value.begin, bytes,
-                                JSON_DECODE_ANY | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault);
-    if (parsed) {
+    /* When memory runs out, Jansson may blame the syntax or drop a character; only errno tells.
+     * An allocation that succeeds can set errno too, so it takes two times in a row. */
+    for (int attempt = 0; attempt < 2; attempt++) {
+        json_error_t fault;
+        errno = 0;
+        json_t *parsed = json_loadb(
+            value.begin, bytes, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault);
+        if (errno == ENOMEM || (!parsed && !fault.text[0])) {
+            json_decref(parsed);
+            continue;
+        }
+        if (!parsed)
+            return refuse_syntax(value, value.begin + noria_min(fault.position, bytes), fault.text,
+                                 err);
         *out = parsed;
         return NORIA_OK;
     }
-    /* Jansson leaves the text empty after most failed allocations. */
-    if (!fault.text[0] || json_error_code(&fault) == json_error_out_of_memory)
-        return noria_fail_nomem(err);
-    return refuse_syntax(value, value.begin + noria_min(fault.position, bytes), fault.text, err);
+    return noria_fail_nomem(err);
 }
 
 const char *noria_json_string(const json_t *value) {

@@ -137,7 +137,7 @@ class _Compile:
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         module = self._module()
         assert module is not None
-        type(module).compile(module, *args, **kwargs)  # type: ignore[no-untyped-call]
+        type(module).compile(module, *args, **kwargs)
         _scope(module, compiled=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -160,7 +160,7 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
     composite = private.composite(operator, ghosts[0].device.type if ghosts else "cpu")
     if composite is None:
         return otherwise(args, kwargs)
-    with torch.overrides.enable_reentrant_dispatch():  # type: ignore[no-untyped-call]
+    with torch.overrides.enable_reentrant_dispatch():
         return composite(*args, **kwargs)
 
 

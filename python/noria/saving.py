@@ -105,17 +105,17 @@ class Saving:
     def __init__(self, *, notes_casts: bool) -> None:
         self._outer = private.outer_saved_hooks()
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self, self._unpack)
-        self._noter = _CastNoter() if notes_casts else None  # type: ignore[no-untyped-call]
+        self._noter = _CastNoter() if notes_casts else None
 
     def begin(self) -> None:
         self._hooks.__enter__()
         if self._noter is not None:
-            self._noter.__enter__()  # type: ignore[no-untyped-call]
+            self._noter.__enter__()
 
     def end(self) -> None:
         """Safe to repeat, and to call after an interrupted `begin`."""
         if self._noter is not None and private.innermost_mode() is self._noter:
-            self._noter.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._noter.__exit__(None, None, None)
         hooks = private.outer_saved_hooks()
         if hooks is not None and hooks[0] is self:
             self._hooks.__exit__()

@@ -1,0 +1,101 @@
+"""PyTorch's own operator samples, with ghosts as inputs, give the plain result or a listed error.
+
+A few samples of each operator run by default; NORIA_ALL_SAMPLES=1 runs all, in more dtypes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from noria import devices
+from noria.context import Context
+from noria.ghost import Ghost, make_ghost
+
+pytest.importorskip("expecttest")
+from torch.testing._internal.common_methods_invocations import op_db
+
+EVERYTHING = os.environ.get("NORIA_ALL_SAMPLES") == "1"
+SAMPLES = None if EVERYTHING else 2
+DTYPES = [torch.float32, *([torch.bfloat16, torch.int64, torch.complex64] if EVERYTHING else [])]
+SHARDS = 8
+
+#: Operators that ghosts refuse, and the words by which they do.
+REFUSED = {}
+#: Their results are uninitialized memory.
+UNDEFINED = re.compile(r"(new_)?empty.*")
+
+
+@pytest.fixture
+def context(tmp_path):
+    made = Context(devices.resolve("cpu"), ram_bytes=64 << 20, spill_dir=tmp_path)
+    yield made
+    made.close()
+
+
+def copy_with_storage(tensor):
+    """Samples have gaps and offsets, and some operators look past the tensor's own elements."""
+    if tensor.layout != torch.strided or tensor.is_conj():
+        return tensor.clone()
+    storage = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def as_ghost(context, tensor):
+    if tensor.layout != torch.strided or tensor.is_conj() or not tensor.numel():
+        return tensor.clone()
+    memory = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    weight = context.add_weight("sample", memory=memory)
+    weight.adopt()
+    return make_ghost(weight, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def outcome(function, sample, convert):
+    """The results and then the arguments, since an operator may have written to those."""
+    first = tree_map_only(torch.Tensor, convert, sample.input)
+    args, kwargs = tree_map_only(torch.Tensor, convert, (sample.args, sample.kwargs))
+    torch.manual_seed(0)
+    result = function(first, *args, **kwargs)
+    return tree_leaves((tuple(result) if isinstance(result, tuple) else result, first, args))
+
+
+def assert_equal(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        if isinstance(other, torch.Tensor):
+            plain = one.clone() if isinstance(one, Ghost) else one
+            torch.testing.assert_close(plain, other, rtol=0, atol=0, equal_nan=True)
+        else:
+            assert one == other or other != other
+
+
+def failures_of(operator, context, mode):
+    for dtype in filter(lambda dtype: operator.supports_dtype(dtype, "cpu"), DTYPES):
+        samples = itertools.islice(operator.sample_inputs("cpu", dtype), SAMPLES)
+        variants = filter(None, (operator.op, operator.inplace_variant))
+        for sample, function in itertools.product(samples, variants):
+            with mode():
+                try:
+                    expected = outcome(function, sample, copy_with_storage)
+                except Exception:  # such as an in-place variant on an input that must broadcast
+                    continue
+                try:
+                    assert_equal(outcome(function, sample, lambda t: as_ghost(context, t)), expected)
+                except Exception as error:
+                    if REFUSED.get(operator.name, "\0") not in str(error):
+                        yield f"{operator.full_name} {dtype} {function}: {error!r:.300}"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_operators_give_the_plain_result(shard, mode, context):
+    operators = [each for each in op_db[shard::SHARDS] if not UNDEFINED.fullmatch(each.name)]
+    assert len(operators) > 50
+    first_failures = [next(failures_of(operator, context, mode), None) for operator in operators]
+    assert not any(first_failures), "\n".join(filter(None, first_failures))
+    assert context.runtime.stats()["leases"] == 0

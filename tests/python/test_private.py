@@ -1,0 +1,240 @@
+"""Each private PyTorch name still means what noria takes it to mean."""
+
+from __future__ import annotations
+
+import copy
+import io
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import _default_to_fused_or_foreach
+
+from noria import private
+
+aten = torch.ops.aten
+
+
+class Hollow(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise LookupError(func)
+
+
+def hollow():
+    return private.make_wrapper(Hollow, (2, 3), (1, 2), 1, dtype=torch.half, storage_size=64)
+
+
+def test_every_name_is_tested_here():
+    source = Path(private.__file__).read_text()
+    names = re.findall(r"^(?:def )?([a-zA-Z]\w*)(?:\(|: | = )", source, re.MULTILINE)
+    tested = set(re.findall(r"private\.(\w+)", Path(__file__).read_text()))
+    assert len(names) > 30
+    assert set(names) <= tested
+
+
+def test_users_of_a_tensor_and_of_its_storage_are_counted():
+    tensor = torch.ones(4)
+    storage = private.storage_of(tensor)
+    assert (private.storage_users(storage), private.tensor_users(tensor)) == (1, 1)
+    view = tensor[1:]
+    assert private.storage_of(view) == storage
+    assert private.view_base(view) is tensor
+    assert (private.storage_users(storage), private.tensor_users(tensor)) == (2, 2)
+    del view
+    tensor.untyped_storage()
+    assert private.storage_users(storage) == 2
+
+
+def test_a_capsule_becomes_a_tensor_over_the_same_memory():
+    tensor = torch.ones(4)
+    assert private.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)).data_ptr() == tensor.data_ptr()
+
+
+def test_conjugation_and_negation_are_flags():
+    tensor = torch.tensor([1 + 2j])
+    private.set_conj(tensor, True)
+    private.set_neg(tensor, True)
+    assert tensor.clone().item() == -1 + 2j
+
+
+def test_the_raw_stream_is_the_current_one_where_there_is_cuda():
+    assert (private.cuda_raw_stream is not None) == torch.backends.cuda.is_built()
+    if torch.cuda.is_available():
+        assert private.cuda_raw_stream(0) == torch.cuda.current_stream(0).cuda_stream
+
+
+def test_a_wrapper_has_a_layout_and_can_refuse_its_address():
+    tensor = hollow()
+    assert (tensor.stride(), tensor.storage_offset(), tensor.dtype) == ((1, 2), 1, torch.half)
+    private.forbid_pointer(tensor, "no address")
+    with pytest.raises(RuntimeError, match="no address"):
+        tensor.data_ptr()
+
+
+def test_views_can_be_made_below_a_subclass():
+    with private.no_dispatch(), private.no_subclasses():
+        view = private.kernel(aten.t.default)(hollow())
+        assert type(view) is torch.Tensor
+        assert private.as_class(Hollow, view).shape == (3, 2)
+    with pytest.raises(LookupError):
+        hollow().t()
+
+
+def test_swap_keeps_identity_references_and_hooks():
+    first, second = nn.Parameter(torch.zeros(2)), torch.ones(3, requires_grad=True)
+    seen = []
+    first.register_hook(seen.append)
+    first.register_post_accumulate_grad_hook(seen.append)
+    first.note = 1
+    reference, view = weakref.ref(first), first[1:]
+    private.swap(first, second)
+    private.rearm_hooks(first)
+    assert (type(first), first.tolist(), second.note) == (torch.Tensor, [1, 1, 1], 1)
+    assert reference() is first
+    assert view.tolist() == [0]
+    first.sum().backward()
+    assert len(seen) == 2
+
+
+def test_a_mark_makes_a_subclass_a_parameter():
+    tensor = hollow()
+    private.set_is_parameter(tensor, True)
+    assert isinstance(tensor, nn.Parameter)
+    assert list(vars(tensor)) == [private.PARAMETER_MARK]
+    private.set_is_parameter(tensor, False)
+    assert not isinstance(tensor, nn.Parameter)
+
+
+def test_an_edit_moves_the_version_of_every_alias():
+    tensor = torch.ones(2)
+    before = private.version(tensor)
+    tensor.detach()[0].add_(1)
+    assert private.version(tensor) > before
+
+
+def test_a_meta_load_tells_where_the_bytes_are():
+    data = io.BytesIO()
+    torch.save(torch.full((8,), 77, dtype=torch.uint8), data)
+    offset = private.checkpoint_offset(torch.load(io.BytesIO(data.getvalue()), map_location="meta"))
+    assert data.getvalue()[offset : offset + 8] == bytes([77] * 8)
+
+
+def test_optimizers_can_be_told_to_treat_a_class_as_plain():
+    class Other(torch.Tensor):
+        pass
+
+    tensor = private.make_wrapper(type("OnGpu", (Hollow, Other), {}), (2,), (1,), 0, device="cuda")
+    assert _default_to_fused_or_foreach([tensor], False) == (False, False)
+    private.use_foreach_for(type(tensor))
+    assert _default_to_fused_or_foreach([tensor], False) == (False, True)
+
+
+def test_a_subclass_can_opt_out_of_torch_function():
+    class Quiet(torch.Tensor):
+        __torch_function__ = private.disabled_torch_function
+
+    assert type(torch.ones(1).as_subclass(Quiet) + 1) is torch.Tensor
+
+
+def test_the_guards_give_ordinary_tensors():
+    with torch.inference_mode(), private.no_inference_mode(False):
+        assert not torch.ones(1).is_inference()
+
+    def inside(x):
+        with private.no_transforms():
+            assert torch.ones(1).requires_grad_().is_leaf
+        assert not private.saved_hooks_allowed()
+        return x.sum()
+
+    torch.func.grad(inside)(torch.ones(1))
+    assert private.saved_hooks_allowed()
+
+
+def test_autocast_and_dispatch_modes_are_seen():
+    assert not private.autocast_enabled()
+    with torch.autocast("cpu"):
+        assert private.autocast_enabled()
+    with private.TorchDispatchMode() as mode:
+        assert private.innermost_mode() is mode
+
+
+def test_operators_tell_what_they_write_and_what_they_are_made_of():
+    assert isinstance(aten.add_.Tensor, private.Operator)
+    assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert private.composite(aten.mm.default, "cpu") is None
+    assert private.composite(aten.reshape.default, "cuda")(torch.ones(4), [2, 2]).shape == (2, 2)
+
+
+def test_an_untraced_function_is_not_compiled():
+    @private.untraced
+    def probe(x):
+        return x + torch.compiler.is_compiling()
+
+    assert torch.compile(lambda x: probe(x), backend="eager")(torch.zeros(1)).item() == 0
+
+
+def test_the_innermost_saved_tensor_hooks_are_found():
+    assert private.outer_saved_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(abs, repr):
+        assert private.outer_saved_hooks() == (abs, repr)
+
+
+def test_a_running_backward_can_be_asked_about():
+    seen = []
+
+    def hook(gradient):
+        seen.append((private.in_backward(), private.backward_keeps_graph()))
+        private.after_backward(lambda: seen.append("after"))
+        seen.append(private.running_node().name())
+
+    doubled = torch.ones(1, requires_grad=True) * 2
+    doubled.register_hook(hook)
+    doubled.backward(retain_graph=True)
+    assert seen == [(True, True), "MulBackward0", "after"]
+    assert not private.in_backward()
+
+
+def test_a_modules_tensors_are_in_its_tables():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    parameters, buffers = private.tensor_tables(module)
+    assert parameters["weight"] is module.weight
+    assert buffers["scratch"] is module.scratch
+    assert private.is_persistent(module, "running_mean")
+    assert not private.is_persistent(module, "scratch")
+
+
+def test_a_modules_call_can_be_replaced_outside_its_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda module, args, result: result + 1)
+    vars(module)[private.CALL_ATTRIBUTE] = lambda x: private.plain_call(module)(x) * 10
+    assert module(1) == 20
+    assert copy.deepcopy(module)(1) == 2
+    module.compile(backend="eager")
+    assert private.is_compiled(vars(module)[private.CALL_ATTRIBUTE])
+    assert dict(torch.compile(module, backend="eager").named_children()) == {
+        private.COMPILED_CHILD: module
+    }
+
+
+def test_an_rnn_takes_new_weights_without_flattening_them():
+    rnn = nn.RNN(2, 2, bias=False)
+    rnn.flatten_parameters = pytest.fail
+    private.tensor_tables(rnn)[0]["weight_ih_l0"] = torch.zeros(2, 2)
+    private.refresh_flat_weights(rnn)
+    assert not rnn(torch.ones(1, 2))[0].any()
+
+
+def test_state_dict_is_told_from_other_callers_of_detach():
+    class Spy(torch.Tensor):
+        def detach(self):
+            return private.called_by_state_dict()
+
+    module = nn.Module()
+    module.register_buffer("spy", torch.ones(1).as_subclass(Spy))
+    assert module.state_dict()["spy"] is True
+    assert module.spy.detach() is False

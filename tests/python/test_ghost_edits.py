@@ -59,7 +59,9 @@ def test_an_edit_holds_after_eviction_and_close(name, streamed, device, tmp_path
     before = checkpoint.read_bytes()
     for mode, blocks in ((torch.no_grad, slice(0, 6)), (torch.inference_mode, slice(6, 8))):
         with mode():
-            twins.same(lambda model, b=blocks: [EDITS[name](x[0].weight) for x in model[b]] and None)
+            twins.same(
+                lambda model, b=blocks: [EDITS[name](x[0].weight) for x in model[b]] and None
+            )
     twins.check()
     assert_streamed(twins.run)
     twins.check_closed()
@@ -178,7 +180,9 @@ def test_training_the_streamed_weights_gives_the_same_weights(name, made, stream
     model = stack()
     early = OPTIMIZERS[name](model.parameters(), lr=0.01)
     twins = Twins(streamed, device, model)
-    optimizers = {each: OPTIMIZERS[name](each.parameters(), lr=0.01) for each in (model, twins.loaded)}
+    optimizers = {
+        each: OPTIMIZERS[name](each.parameters(), lr=0.01) for each in (model, twins.loaded)
+    }
     if made == "before":
         optimizers[model] = early
 

@@ -84,7 +84,9 @@ def failures_of(operator, context, mode):
                 except Exception:  # such as an in-place variant on an input that must broadcast
                     continue
                 try:
-                    assert_equal(outcome(function, sample, lambda t: as_ghost(context, t)), expected)
+                    assert_equal(
+                        outcome(function, sample, lambda t: as_ghost(context, t)), expected
+                    )
                 except Exception as error:
                     if REFUSED.get(operator.name, "\0") not in str(error):
                         yield f"{operator.full_name} {dtype} {function}: {error!r:.300}"

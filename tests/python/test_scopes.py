@@ -62,7 +62,9 @@ EDITS = [lambda w: w.mul_(2), lambda w: w.data.mul_(2), lambda w: w.data[1].zero
 def test_an_edit_in_a_scope_holds_and_must_be_declared(edit, declared, streamed, device):
     twins = Twins(streamed, device)
     outcome = (
-        contextlib.nullcontext() if declared else pytest.raises(noria.NoriaError, match="write=True")
+        contextlib.nullcontext()
+        if declared
+        else pytest.raises(noria.NoriaError, match="write=True")
     )
     with torch.no_grad(), outcome, noria.onload(twins.model[0], write=declared):
         edit(twins.model[0][0].weight)
@@ -109,7 +111,9 @@ def test_backward_leases_again_what_a_scope_saved(setting, frozen, streamed, dev
         outer_saw.clear()
         x = first = twins.input.clone().requires_grad_()
         with (
-            torch.autograd.graph.saved_tensors_hooks(lambda t: outer_saw.append(t) or t, lambda t: t),
+            torch.autograd.graph.saved_tensors_hooks(
+                lambda t: outer_saw.append(t) or t, lambda t: t
+            ),
             torch.autocast(torch.device(device).type, torch.bfloat16, setting == "autocast"),
         ):
             for block in model:

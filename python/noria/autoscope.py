@@ -166,8 +166,8 @@ class Handle:
         self._modules = [weakref.ref(module) for module in modules]
 
     def remove(self) -> None:
-        known = [module for ref in self._modules if (module := ref()) is not None]
-        for module in {*known, *(child for module in known for child in module.children())}:
+        known = [each for ref in self._modules if (each := ref()) is not None]
+        for module in {*known, *(child for each in known for child in each.children())}:
             _unscope(module)
             if isinstance(vars(module).get("compile"), _Compile):
                 del vars(module)["compile"]

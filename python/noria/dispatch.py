@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from noria import _core, private
 from noria.errors import BudgetError, NoriaError
-from noria.ghost import Ghost, assign, cast_place, ghost_at, values_of
+from noria.ghost import Ghost, assign, cast_place, ghost_at
 from noria.private import Operator
 from noria.weights import BY_ROWS, Place
 
@@ -160,7 +160,7 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
     composite = private.composite(operator, ghosts[0].device.type if ghosts else "cpu")
     if composite is None:
         return otherwise(args, kwargs)
-    with torch.overrides.enable_reentrant_dispatch():
+    with private.dispatch_afresh():
         return composite(*args, **kwargs)
 
 
@@ -327,7 +327,7 @@ def _copy_out(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
     try:
         return leased(args, kwargs)
     except BudgetError:
-        return leased((values_of(args[0]).to(args[0].device), *args[1:]), kwargs)
+        return leased((args[0]._noria_place.read().to(args[0].device), *args[1:]), kwargs)
 
 
 def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
@@ -337,7 +337,7 @@ def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
         return leased(args, kwargs)
     except BudgetError:
         if type(source) is Ghost:
-            return _copy_into(leased, (target, values_of(source), *rest), kwargs)
+            return _copy_into(leased, (target(source), *rest), kwargs)
         weight = target._noria_place.weight
         if not (weight.id and weight.flags & BY_ROWS):
             raise

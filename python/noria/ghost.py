@@ -84,7 +84,7 @@ class Ghost(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         if force:
-            return values_of(self).numpy(force=True)
+            return self._noria_place.read().numpy(force=True)
         if self.device.type != "cpu":
             raise TypeError(f"can't convert a tensor on {self.device} to NumPy; call .cpu() first")
         array = self._snapshot().requires_grad_(self.requires_grad).numpy()
@@ -96,7 +96,7 @@ class Ghost(torch.Tensor):
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
     def tolist(self) -> Any:
-        return values_of(self).tolist()
+        return self._noria_place.read().tolist()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise NoriaError(f"an offloaded weight cannot be shared through DLPack; {_USE_ONLOAD}")
@@ -108,7 +108,7 @@ class Ghost(torch.Tensor):
         raise NoriaError("an offloaded weight cannot be shared; close its Offload first")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        text = repr(values_of(self).requires_grad_(self.requires_grad))
+        text = repr(self._noria_place.read().requires_grad_(self.requires_grad))
         where = "" if self.device.type == "cpu" else f", device='{self.device}'"
         title = "Parameter containing:\n" if isinstance(self, nn.Parameter) else ""
         return f"{title}{text[:-1]}{where})"
@@ -232,12 +232,6 @@ def rows_of(ghost: Ghost) -> Weight | None:
     place = ghost._noria_place
     weight: Weight = place.weight
     return weight if weight.id and weight.row_bytes and place.is_whole() else None
-
-
-def values_of(ghost: Ghost) -> torch.Tensor:
-    """A copy on the CPU, which takes no room in the budget."""
-    place = ghost._noria_place
-    return place.build(place.weight.read())
 
 
 def attributes_of(ghost: Ghost) -> dict[str, Any]:

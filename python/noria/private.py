@@ -97,6 +97,8 @@ Operator = torch._ops.OpOverload
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 disabled_torch_function: Any = _C._disabled_torch_function_impl
 no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
+#: Inside __torch_dispatch__, brings back autocast and the other layers as the caller had them.
+dispatch_afresh: Callable[[], Any] = _C._RestorePythonTLSSnapshot
 no_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 no_inference_mode: Callable[[bool], Any] = _C._InferenceMode

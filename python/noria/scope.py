@@ -83,7 +83,7 @@ class _Loan:
         elif is_parameter:
             real.__class__ = nn.Parameter
         vars(real).update(attributes_of(ghost))
-        self.real = real
+        self.real: torch.Tensor = real
         self.version = private.version(real)
         self._layout = self._present_layout()
         self.origin = note_origin(real, self.place) if self.place.weight.held is None else None
@@ -119,8 +119,11 @@ class _Loan:
         for table, name in self.holders:
             if table.get(name) is self.real:
                 table[name] = self.ghost
-        _loans.pop(id(self.ghost), None)
-        _loans.pop(id(self.real), None)
+        self.holders.clear()
+        for key in (id(self.ghost), id(self.real)):
+            if _loans.get(key) is self:
+                del _loans[key]
+        self.real = self.ghost  # a traceback may keep this object, and must not keep the slot
 
 
 class Scope:
@@ -160,7 +163,7 @@ class Scope:
         plans = {id(ghost): ghost._noria_place.resolve() for ghost, _ in found}
         # Each scope has a lease of its own, so that it waits for all of its weights or for none.
         self._lease([leased.weight for leased, _ in plans.values() if leased is not None])
-        with _lock, torch.inference_mode(False), private.no_transforms():
+        with _lock, private.no_inference_mode(False), private.no_transforms():
             for ghost, holder in found:
                 self._borrow(ghost, holder, *plans[id(ghost)])
             self._refresh_rnns()
@@ -235,8 +238,8 @@ class Scope:
             self._give_back()
 
     def _keep_edits(self) -> None:
-        with _lock, torch.no_grad():
-            for loan in self._loans:
+        with _lock:
+            for loan in (loan for loan in self._loans if self in loan.users):
                 edited = loan.was_edited()
                 declared = any(user._write for user in loan.users)
                 if edited and not declared:

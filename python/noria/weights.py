@@ -175,10 +175,13 @@ class Weight(_core.Weight):
             if self.held is not None:
                 return self.held.to("cpu", copy=True)
             if self.source is not None:
-                values = self.source.build(self.source.weight.read())
-                return bytes_of(values.to(self.cast_dtype))
-            memory = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
-        self.context.runtime.weight_read(self.id, 0, self.nbytes, memory.data_ptr())
+                return bytes_of(self.source.read().to(self.cast_dtype))
+        return self.read_served(0, self.nbytes)
+
+    def read_served(self, start: int, stop: int) -> torch.Tensor:
+        with private.no_inference_mode(False), private.no_transforms():
+            memory = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+        self.context.runtime.weight_read(self.id, start, stop - start, memory.data_ptr())
         return memory
 
     def map(self) -> torch.Tensor:
@@ -307,10 +310,17 @@ class Place(_core.Place):
             if self.conj or self.neg:
                 private.set_conj(real, self.conj)
                 private.set_neg(real, self.neg)
-            return real.requires_grad_() if requires_grad else real
+            real.requires_grad = requires_grad
+            return real
+
+    def read(self) -> torch.Tensor:
+        """A copy on the CPU, which takes no room in the budget."""
+        if self.weight.id:
+            return self._lay_out(self.weight.read_served(*self.byte_span()), 0, False)
+        return self.build(self.weight.read())
 
     def resolve(self) -> tuple[Place | None, Finish | None]:
-        """What to lease, if anything, and what then makes this place's tensor, if that is not it."""
+        """What to lease, if anything, and what makes this place's tensor of it, if anything."""
         weight: Weight = self.weight
         with _states:
             weight.hand_over()

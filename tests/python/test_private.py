@@ -144,13 +144,16 @@ def test_the_guards_give_ordinary_tensors():
     with torch.inference_mode(), private.no_inference_mode(False):
         assert not torch.ones(1).is_inference()
 
+    made = []
+
     def inside(x):
         with private.no_transforms():
-            assert torch.ones(1).requires_grad_().is_leaf
+            made.append(torch.ones(1))
         assert not private.saved_hooks_allowed()
         return x.sum()
 
     torch.func.grad(inside)(torch.ones(1))
+    assert made[0].data_ptr()
     assert private.saved_hooks_allowed()
 
 
@@ -160,6 +163,20 @@ def test_autocast_and_dispatch_modes_are_seen():
         assert private.autocast_enabled()
     with private.TorchDispatchMode() as mode:
         assert private.innermost_mode() is mode
+
+
+def test_a_dispatch_can_start_afresh():
+    class Asks(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            with private.dispatch_afresh():
+                seen.append(private.autocast_enabled())
+            seen.append(private.autocast_enabled())
+            return func(*args, **kwargs)
+
+    seen, tensor = [], torch.ones(1)
+    with torch.autocast("cpu"), Asks():
+        tensor.neg()
+    assert seen == [True, False]
 
 
 def test_operators_tell_what_they_write_and_what_they_are_made_of():

@@ -337,7 +337,7 @@ def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
         return leased(args, kwargs)
     except BudgetError:
         if type(source) is Ghost:
-            return _copy_into(leased, (target(source), *rest), kwargs)
+            return _copy_into(leased, (target, source._noria_place.read(), *rest), kwargs)
         weight = target._noria_place.weight
         if not (weight.id and weight.flags & BY_ROWS):
             raise

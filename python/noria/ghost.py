@@ -107,7 +107,7 @@ class Ghost(torch.Tensor):
     def share_memory_(self) -> Any:
         raise NoriaError("an offloaded weight cannot be shared; close its Offload first")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         text = repr(self._noria_place.read().requires_grad_(self.requires_grad))
         where = "" if self.device.type == "cpu" else f", device='{self.device}'"
         title = "Parameter containing:\n" if isinstance(self, nn.Parameter) else ""

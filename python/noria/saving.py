@@ -105,7 +105,7 @@ class Saving:
     def __init__(self, *, notes_casts: bool) -> None:
         self._outer = private.outer_saved_hooks()
         self._hooks = torch.autograd.graph.saved_tensors_hooks(self, self._unpack)
-        self._noter = _CastNoter() if notes_casts else None
+        self._noter: Any = _CastNoter() if notes_casts else None  # type: ignore[no-untyped-call]
 
     def begin(self) -> None:
         self._hooks.__enter__()

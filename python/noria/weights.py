@@ -51,6 +51,7 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
             tensor.untyped_storage(),
             int(tensor.storage_offset()) * size,
             (extent(tensor.shape, tensor.stride()) * size,),
+            (1,),
         )
 
 

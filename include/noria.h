@@ -97,8 +97,8 @@ NORIA_API noria_status noria_machine_get(noria_machine *out, noria_error *err);
 
 /* ---- Devices -------------------------------------------------------------------------------- */
 
-/* What a device must do. Any thread may call any entry, concurrently, and never with a lock that
- * noria_lease_release() needs. Streams are the device's own handles; NULL is a valid stream.
+/* What a device must do. Any thread may call any entry, concurrently. The entries up to
+ * `thread_start` may block, and may release leases. Streams are the device's own handles; NULL is a valid stream.
  * A synchronous device leaves every entry from `fence_create` on NULL. Its copies wait for all
  * earlier work on the device, and are complete when they return. */
 typedef struct noria_device_ops {

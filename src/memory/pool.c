@@ -30,9 +30,14 @@ noria_segment *noria_pool_charge(noria_pool *pool, uint64_t bytes) {
     noria_segment *segment = calloc(1, sizeof *segment);
     if (!segment) return NULL;
     segment->tier = pool->tier;
-    segment->bytes = noria_round_up(bytes, pool->granule_bytes);
-    add_used(pool, segment->bytes);
+    noria_pool_extend(pool, segment, bytes);
     return segment;
+}
+
+void noria_pool_extend(noria_pool *pool, noria_segment *segment, uint64_t bytes) {
+    bytes = noria_round_up(bytes, pool->granule_bytes);
+    segment->bytes += bytes;
+    add_used(pool, bytes);
 }
 
 void noria_pool_doom(noria_pool *pool, noria_segment *segment) {
@@ -73,11 +78,25 @@ noria_block *noria_pool_in_the_way(noria_pool *pool, const noria_spot *spot, uin
     return block->offset < spot->offset + bytes ? block : NULL;
 }
 
+static uint64_t side_offset(const noria_pool *pool) {
+    return noria_less(pool->window->bytes, pool->side_bytes);
+}
+
+bool noria_pool_find_side(noria_pool *pool, uint64_t bytes, noria_spot *spot) {
+    *spot = (noria_spot){pool->ring.prev, side_offset(pool)};
+    if (!noria_list_empty(&pool->ring)) {
+        const noria_block *last = block_of(pool->ring.prev);
+        spot->offset = noria_max(spot->offset, last->offset + last->bytes);
+    }
+    return spot->offset + bytes <= pool->window->bytes;
+}
+
 bool noria_pool_find(noria_pool *pool, uint64_t bytes, bool (*yields)(noria_block *, void *),
                      void *context, size_t patience, noria_spot *spot) {
+    uint64_t end = bytes <= side_offset(pool) ? side_offset(pool) : pool->window->bytes;
     *spot = (noria_spot){pool->rover, pool->rover_offset};
     for (bool wrapped = false; patience;) {
-        if (spot->offset + bytes > pool->window->bytes) {
+        if (spot->offset + bytes > end) {
             if (wrapped) return false;
             wrapped = true;
             *spot = (noria_spot){&pool->ring, 0};
@@ -99,6 +118,7 @@ void noria_pool_occupy(noria_pool *pool, noria_block *block, uint64_t bytes,
     *block = (noria_block){.segment = pool->window, .offset = spot->offset, .bytes = bytes};
     noria_list_put_after(spot->before, &block->link);
     pool->window->blocks++;
+    if (block->offset >= side_offset(pool)) return;
     pool->rover = &block->link;
     pool->rover_offset = block->offset + bytes;
 }

@@ -44,6 +44,7 @@ typedef struct {
 
     noria_segment *window;
     uint64_t window_bytes; /* the size it has, or will have when it is made */
+    uint64_t side_bytes;   /* its end, which is left for gathered rows if a block allows */
     noria_link ring;       /* its blocks, by offset */
     noria_link *rover;     /* the link after which the next block goes, */
     uint64_t rover_offset; /* at this offset */
@@ -59,6 +60,7 @@ int64_t noria_pool_free_bytes(const noria_pool *pool);
 
 /* A segment of its own. NULL if malloc fails; the caller has checked the budget. */
 noria_segment *noria_pool_charge(noria_pool *pool, uint64_t bytes);
+void noria_pool_extend(noria_pool *pool, noria_segment *segment, uint64_t bytes); /* before use */
 void noria_pool_doom(noria_pool *pool, noria_segment *segment);
 
 /* What placing a block outside the window would charge, and doing it. */
@@ -75,6 +77,9 @@ typedef struct {
  * after `patience` refusals. */
 bool noria_pool_find(noria_pool *pool, uint64_t bytes, bool (*yields)(noria_block *, void *),
                      void *context, size_t patience, noria_spot *spot);
+
+/* The side of the window, if it is free and large enough. */
+bool noria_pool_find_side(noria_pool *pool, uint64_t bytes, noria_spot *spot);
 
 /* The first block in the way of `bytes` at `spot` that follows `after`, or NULL. */
 noria_block *noria_pool_in_the_way(noria_pool *pool, const noria_spot *spot, uint64_t bytes,

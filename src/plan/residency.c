@@ -92,10 +92,16 @@ double noria_item_cost(const noria_item *item) {
     return weights[item->rank] * (double)item->bytes / (double)item->interval;
 }
 
+static uint64_t window_of_blocks(uint64_t need, const noria_room *room) {
+    if (!room->block_bytes) return room->depth * need;
+    uint64_t gaps = room->depth > 1 ? noria_min(need, room->block_bytes) : 0;
+    return noria_max(room->depth * room->block_bytes + gaps, noria_min(room->depth, 2) * need);
+}
+
 /* Two requests are the least with which reading and computing overlap; the third covers the gaps
  * that units of mixed sizes leave in a ring. */
 static uint64_t window_for(uint64_t need, const noria_room *room) {
-    if (room->fixed_window_bytes) return noria_round_up(room->fixed_window_bytes, room->granule_bytes);
+    if (room->depth) return noria_round_up(window_of_blocks(need, room), room->granule_bytes);
     uint64_t window = noria_max(2 * need, noria_min(3 * need, room->room_bytes / 8));
     window = noria_max(window, noria_min(room->room_bytes / 16, room->ample_window_bytes));
     window = noria_round_up(window, room->granule_bytes);
@@ -141,7 +147,7 @@ static double saving(const noria_item *items, size_t count) {
 /* A lower cut spreads the kept set less evenly, so it has to save clearly more. */
 static uint64_t best_cut(noria_item *items, size_t count, const noria_room *room) {
     uint64_t best = largest_need_below(items, count, UINT64_MAX);
-    if (room->keep_nothing || room->fixed_window_bytes) return best;
+    if (room->keep_nothing) return best;
     double most = -1;
     uint64_t cut = best;
     for (int i = 0; i < MOST_CUTS && cut; i++, cut = largest_need_below(items, count, cut)) {
@@ -157,12 +163,16 @@ static uint64_t best_cut(noria_item *items, size_t count, const noria_room *room
 uint64_t noria_plan_streaming(noria_item *items, size_t count, const noria_room *room) {
     classify(items, count);
     uint64_t total = 0;
-    for (size_t i = 0; i < count; i++) total += items[i].bytes;
-    if (total > room->room_bytes || room->keep_nothing)
-        return plan_cut(items, count, room, best_cut(items, count, room));
+    uint64_t in_use = 0;
     for (size_t i = 0; i < count; i++) {
-        items[i].keep = true;
-        items[i].oversize = false;
+        total += items[i].bytes;
+        if (items[i].rank != NORIA_RANK_SPARE) in_use += items[i].bytes;
     }
-    return 0;
+    if (in_use > room->room_bytes || room->keep_nothing)
+        return plan_cut(items, count, room, best_cut(items, count, room));
+    /* Nothing streams but rows, if anything. */
+    uint64_t left = noria_round_down(room->room_bytes - in_use, room->granule_bytes);
+    uint64_t window = total > room->room_bytes ? noria_min(left, window_for(0, room)) : 0;
+    fill(items, count, room->room_bytes - window - force(items, count, UINT64_MAX), 0);
+    return window;
 }

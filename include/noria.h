@@ -98,9 +98,9 @@ NORIA_API noria_status noria_machine_get(noria_machine *out, noria_error *err);
 /* ---- Devices -------------------------------------------------------------------------------- */
 
 /* What a device must do. Any thread may call any entry, concurrently. The entries up to
- * `thread_start` may block, and may release leases. Streams are the device's own handles; NULL is a valid stream.
- * A synchronous device leaves every entry from `fence_create` on NULL. Its copies wait for all
- * earlier work on the device, and are complete when they return. */
+ * `thread_start` may block, and may release leases. Streams are the device's own handles; NULL is a
+ * valid stream. A synchronous device leaves every entry from `fence_create` on NULL. Its copies
+ * wait for all earlier work on the device, and are complete when they return. */
 typedef struct noria_device_ops {
     size_t size;
     void (*close)(void *self);
@@ -429,13 +429,13 @@ NORIA_API noria_status noria_stats_get(noria_runtime *rt, uint32_t component, no
 
 typedef struct noria_weight_info {
     size_t size;
-    uint64_t bytes;        /* as served */
-    noria_tier kept_in;    /* by the plan; NORIA_TIER_DISK means read each step */
-    noria_tier nearest;    /* the best tier that holds it now */
-    uint64_t kept_rows;    /* NORIA_WEIGHT_EXPERTS: rows that the plan keeps on their own */
-    const char *reason;    /* why the plan says so; static */
-    uint64_t edits;        /* write leases so far */
-    int in_checkpoint;     /* its file ranges still hold it exactly as served */
+    uint64_t bytes;     /* as served */
+    noria_tier kept_in; /* by the plan; NORIA_TIER_DISK means read each step */
+    noria_tier nearest; /* the best tier that holds it now */
+    uint64_t kept_rows; /* NORIA_WEIGHT_EXPERTS: rows that the plan keeps on their own */
+    const char *reason; /* why the plan says so; static */
+    uint64_t edits;     /* write leases so far */
+    int in_checkpoint;  /* its file ranges still hold it exactly as served */
 } noria_weight_info;
 
 /* Ownership: none. Threads: any. Errors: NORIA_E_INVALID, NORIA_E_NOMEM. */

@@ -38,8 +38,8 @@ typedef struct {
     uint64_t claimed_bytes;  /* being cleared for a reserve */
     uint64_t peak_bytes;
 
-    noria_link kept;  /* blocks outside the window that the plan keeps, */
-    noria_link loose; /* and those that stay only until their room is needed */
+    noria_link kept;     /* blocks outside the window that the plan keeps, */
+    noria_link loose;    /* and those that stay only until their room is needed */
     noria_segment *open; /* its rounding has room for small blocks */
 
     noria_segment *window;
@@ -67,7 +67,8 @@ void noria_pool_doom(noria_pool *pool, noria_segment *segment);
 uint64_t noria_pool_price(const noria_pool *pool, uint64_t bytes);
 bool noria_pool_place(noria_pool *pool, noria_block *block, uint64_t bytes, bool kept);
 
-/* A place in the window, and the blocks in its way: those after `before` that start below its end. */
+/* A place in the window, and the blocks in its way: those after `before` that start below its end.
+ */
 typedef struct {
     noria_link *before;
     uint64_t offset;
@@ -86,7 +87,8 @@ noria_block *noria_pool_in_the_way(noria_pool *pool, const noria_spot *spot, uin
                                    noria_link *after);
 
 /* Nothing is in the way any more. */
-void noria_pool_occupy(noria_pool *pool, noria_block *block, uint64_t bytes, const noria_spot *spot);
+void noria_pool_occupy(noria_pool *pool, noria_block *block, uint64_t bytes,
+                       const noria_spot *spot);
 
 void noria_pool_remove(noria_pool *pool, noria_block *block);
 

@@ -16,7 +16,8 @@ struct noria_mapping {
 /* Gives up the lock while bytes move. The caller holds the unit. */
 static noria_status copy_out(noria_runtime *rt, noria_weight *weight, uint64_t offset,
                              uint64_t bytes, char *dst, noria_error *err) {
-    uint64_t staging_bytes = noria_min(PIECE_BYTES, noria_round_up(2 * bytes, NORIA_PAGE) + NORIA_PAGE);
+    uint64_t staging_bytes =
+        noria_min(PIECE_BYTES, noria_round_up(2 * bytes, NORIA_PAGE) + NORIA_PAGE);
     char *staging = aligned_alloc(NORIA_PAGE, staging_bytes);
     if (!staging) return noria_fail_nomem(err);
     noria_job job = {0};
@@ -143,7 +144,8 @@ static noria_status map(noria_runtime *rt, noria_weight *weight, noria_mapping *
     NORIA_TRY(noria_spill_alloc(rt->spill, weight->bytes, &mapping->spill_offset, err));
     noria_status status = copy_to_spill(rt, weight, mapping->spill_offset, err);
     if (status == NORIA_OK)
-        status = noria_spill_map(rt->spill, mapping->spill_offset, weight->bytes, &mapping->data, err);
+        status =
+            noria_spill_map(rt->spill, mapping->spill_offset, weight->bytes, &mapping->data, err);
     if (status != NORIA_OK) {
         noria_spill_free(rt->spill, mapping->spill_offset, weight->bytes);
         return status;

@@ -58,7 +58,8 @@ typedef struct {
 static bool thread_is_stuck(const noria_runtime *rt, uintptr_t thread) {
     NORIA_EACH(link, &rt->leases) {
         const noria_lease *lease = NORIA_OWNER(link, noria_lease, link);
-        if (lease->owner == thread && lease->starved && lease->stuck_at == rt->releases) return true;
+        if (lease->owner == thread && lease->starved && lease->stuck_at == rt->releases)
+            return true;
     }
     return false;
 }
@@ -207,8 +208,10 @@ noria_status noria_lease_advance(noria_lease *lease, noria_error *err) {
     for (size_t i = 0; i < lease->count; i++) {
         noria_weight *weight = lease->entries[i].weight;
         if ((weight->whole ? weight->whole : weight)->removed)
-            return noria_fail(err, NORIA_E_INVALID, "a weight was removed while a lease waited for it");
-        if (noria_move_failed(rt, weight->unit, MOVE_LOAD) && !noria_top_slot(rt, weight->unit)->valid)
+            return noria_fail(err, NORIA_E_INVALID,
+                              "a weight was removed while a lease waited for it");
+        if (noria_move_failed(rt, weight->unit, MOVE_LOAD) &&
+            !noria_top_slot(rt, weight->unit)->valid)
             return noria_move_report(rt, MOVE_LOAD, err);
     }
     /* A load that was abandoned takes its slot with it. */

@@ -137,7 +137,8 @@ void noria_ahead_pump(noria_runtime *rt) {
 }
 
 void noria_ahead_fill(noria_runtime *rt, noria_unit *unit) {
-    if (!reads_ahead(rt) || !unit->living || unit->move.to || noria_move_failed(rt, unit, MOVE_LOAD))
+    if (!reads_ahead(rt) || !unit->living || unit->move.to ||
+        noria_move_failed(rt, unit, MOVE_LOAD))
         return;
     if (unit->plan == NORIA_TIER_DISK || unit->slots[unit->plan].block.segment) return;
     if (noria_place_gently(rt, unit, unit->plan) != ROOM_DONE) return;

@@ -11,14 +11,16 @@ static bool audits_bytes(const noria_runtime *rt) {
 static unsigned char *bytes_of(const noria_weight *weight, uint64_t *count) {
     const noria_block *block = &weight->unit->slots[NORIA_TIER_HOST].block;
     *count = noria_min(weight->bytes, NORIA_MIB);
-    return (unsigned char *)block->segment->buffer + block->offset + weight->offset[NORIA_TIER_HOST];
+    return (unsigned char *)block->segment->buffer + block->offset +
+           weight->offset[NORIA_TIER_HOST];
 }
 
 /* The poison is the bytes' complement, so the unit stays cached just as it would unaudited. */
 void noria_audit_poison(noria_runtime *rt, noria_slot *slot, bool poisoned) {
     noria_unit *unit = slot->unit;
     if (!audits_bytes(rt) || slot->poisoned == poisoned) return;
-    if (poisoned && (unit->pins || unit->edited || slot->busy || !noria_in_window(rt, slot))) return;
+    if (poisoned && (unit->pins || unit->edited || slot->busy || !noria_in_window(rt, slot)))
+        return;
     const noria_block *block = &slot->block;
     if (poisoned && block->segment->lent &&
         noria_lender_copy(rt->lender, (char *)block->segment->buffer + block->offset, block->bytes,
@@ -94,7 +96,8 @@ const char *noria_audit_books(noria_runtime *rt) {
     if (rt->closed) return NULL;
     NORIA_EACH(link, &rt->units) {
         const noria_unit *unit = NORIA_OWNER(link, noria_unit, link);
-        if (unit->edited && !unit->slots[0].valid && !unit->slots[1].valid) return "an edit is lost";
+        if (unit->edited && !unit->slots[0].valid && !unit->slots[1].valid)
+            return "an edit is lost";
     }
     const char *wrong = check_pool(rt, &rt->pools[NORIA_TIER_DEVICE]);
     return wrong ? wrong : check_pool(rt, &rt->pools[NORIA_TIER_HOST]);

@@ -6,7 +6,8 @@ uint64_t noria_staging_bytes(const noria_runtime *rt, uint64_t ram_bytes) {
     bool device = noria_has_device(rt);
     uint64_t page = rt->pools[NORIA_TIER_HOST].granule_bytes;
     uint64_t share = noria_min(ram_bytes / (device ? 32 : 256), (device ? 8 : 2) * NORIA_MIB);
-    share = noria_max(noria_round_down(share, page), noria_max(page, (device ? 4 : 2) * NORIA_PAGE));
+    share =
+        noria_max(noria_round_down(share, page), noria_max(page, (device ? 4 : 2) * NORIA_PAGE));
     return share * rt->worker_count;
 }
 
@@ -110,8 +111,8 @@ noria_status noria_budget_settle(noria_runtime *rt, noria_tier tier, noria_error
     return status;
 }
 
-static noria_status budget_from(noria_runtime *rt, noria_tier tier, uint64_t given,
-                                uint64_t *bytes, noria_error *err) {
+static noria_status budget_from(noria_runtime *rt, noria_tier tier, uint64_t given, uint64_t *bytes,
+                                noria_error *err) {
     *bytes = noria_min(given, INT64_MAX / 2);
     return given == NORIA_AUTO ? noria_survey_measure(rt, tier, bytes, err) : NORIA_OK;
 }

@@ -13,7 +13,8 @@ noria_status noria_component_check(const noria_runtime *rt, uint32_t component, 
 noria_status noria_component_add(noria_runtime *rt, const char *name, noria_role role,
                                  uint32_t *component, noria_error *err) {
     if (!name || !component || (unsigned)role > NORIA_ROLE_RESIDENT)
-        return noria_fail(err, NORIA_E_INVALID, "a component needs a name and one of the four roles");
+        return noria_fail(err, NORIA_E_INVALID,
+                          "a component needs a name and one of the four roles");
     NORIA_TRY(noria_enter(rt, err));
     char *copy = strdup(name);
     if (!copy || !noria_grow(&rt->components, &rt->component_capacity, rt->component_count + 1,
@@ -34,7 +35,8 @@ static bool evict_once(noria_runtime *rt, uint32_t component) {
     for (int i = 0; i < 3; i++) {
         NORIA_EACH(link, lists[i]) {
             noria_slot *slot = noria_slot_of(link);
-            if (slot->unit->component == component) leaving |= noria_slot_evict(rt, slot) == ROOM_SOON;
+            if (slot->unit->component == component)
+                leaving |= noria_slot_evict(rt, slot) == ROOM_SOON;
         }
     }
     if (noria_list_empty(&pool->ring)) noria_pool_retire_window(pool);

@@ -46,7 +46,8 @@ void noria_weight_set_edited(noria_weight *weight, bool edited);
 /* The top slot is about to change, or just has: every other copy is out of date. */
 void noria_weight_note_write(noria_runtime *rt, noria_weight *weight);
 const noria_extent *noria_extent_at(const noria_weight *weight, uint64_t position);
-noria_status noria_weight_find(noria_runtime *rt, uint32_t id, noria_weight **out, noria_error *err);
+noria_status noria_weight_find(noria_runtime *rt, uint32_t id, noria_weight **out,
+                               noria_error *err);
 noria_status noria_weight_claim_spill(noria_runtime *rt, noria_weight *weight, noria_error *err);
 /* These two give up the lock meanwhile. The first copies borrowed memory to the spill file. */
 noria_status noria_weight_spill(noria_runtime *rt, noria_weight *weight, noria_error *err);
@@ -126,7 +127,7 @@ typedef struct {
     uint64_t stored_bytes; /* as read */
     noria_cast_fn cast;
     uint32_t served_size;
-    bool direct;           /* whole pages go between the disk and the host slot */
+    bool direct; /* whole pages go between the disk and the host slot */
     noria_place staging;
     uint64_t staging_bytes;
     bool timed;
@@ -159,7 +160,8 @@ void noria_backing_sweep(noria_runtime *rt);
 noria_status noria_fences_open(noria_runtime *rt, noria_error *err);
 void noria_fences_close(noria_runtime *rt);
 /* Marks the end of the work queued on `stream` so far, and numbers that release. */
-noria_status noria_fence_release(noria_runtime *rt, void *stream, uint64_t *fence, noria_error *err);
+noria_status noria_fence_release(noria_runtime *rt, void *stream, uint64_t *fence,
+                                 noria_error *err);
 /* Holds the upload or the download stream back until all releases up to `fence` are reached. */
 noria_status noria_fence_order(noria_runtime *rt, bool download, uint64_t fence, noria_error *err);
 /* Bracket a wait for weights. Only some waits are sampled; the others give NULL. */

@@ -68,7 +68,8 @@ static uint64_t find_source(noria_runtime *rt, noria_job *job, uint64_t position
     } else if (weight->home == HOME_FILES) {
         const noria_extent *extent = noria_extent_at(weight, position);
         uint64_t inside = (position - extent->start) / weight->served_size * weight->stored_size;
-        job->from = (noria_place){.kind = AT_FILE, .file = extent->file, .offset = extent->offset + inside};
+        job->from =
+            (noria_place){.kind = AT_FILE, .file = extent->file, .offset = extent->offset + inside};
         if (extent + 1 < weight->extents + weight->extent_count)
             run = noria_min(run, extent[1].start - position);
     }
@@ -169,7 +170,8 @@ static void skip_done(noria_unit *unit) {
 
 static noria_unit *next_unit(noria_runtime *rt, int lane) {
     for (;;) {
-        noria_link *queue = noria_list_empty(&rt->urgent[lane]) ? &rt->ahead[lane] : &rt->urgent[lane];
+        noria_link *queue =
+            noria_list_empty(&rt->urgent[lane]) ? &rt->ahead[lane] : &rt->urgent[lane];
         if (noria_list_empty(queue)) return NULL;
         noria_unit *unit = NORIA_OWNER(queue->next, noria_unit, move.link);
         if (is_pointless(rt, unit)) {
@@ -193,7 +195,8 @@ bool noria_job_take(noria_runtime *rt, noria_worker *worker, noria_job *job) {
                        .worker = worker,
                        .staging = {.kind = AT_HOST, .segment = rt->staging, .offset = share},
                        .staging_bytes = rt->staging_bytes};
-    if (move->to & TO_HOST) job->host = place_in(&unit->slots[NORIA_TIER_HOST], weight, move->position);
+    if (move->to & TO_HOST)
+        job->host = place_in(&unit->slots[NORIA_TIER_HOST], weight, move->position);
     if (move->to & TO_DEVICE)
         job->device = place_in(&unit->slots[NORIA_TIER_DEVICE], weight, move->position);
     if (move->to & TO_SPILL) {

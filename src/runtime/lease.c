@@ -198,7 +198,8 @@ static noria_status wait_for(noria_lease *lease, const noria_lease_options *opti
             NORIA_TRY(noria_lease_refuse(lease, HELD_BY_ANYONE, err));
     }
     if (!rt->ops.fence_elapsed)
-        NORIA_COUNT(rt, lease->entries->weight->unit->component, stall_ns, noria_now_ns() - start_ns);
+        NORIA_COUNT(rt, lease->entries->weight->unit->component, stall_ns,
+                    noria_now_ns() - start_ns);
     noria_trace_lease(rt, lease, true, start_ns);
     return status;
 }

@@ -47,7 +47,8 @@ static noria_status measure_uploads(noria_runtime *rt, void *buffer, double *out
 
 noria_status noria_links_measure(noria_runtime *rt, double *read_rate, double *upload_rate,
                                  noria_error *err) {
-    if (!read_rate || !upload_rate) return noria_fail(err, NORIA_E_INVALID, "a rate's place is NULL");
+    if (!read_rate || !upload_rate)
+        return noria_fail(err, NORIA_E_INVALID, "a rate's place is NULL");
     NORIA_TRY(noria_enter(rt, err));
     noria_file *largest = NULL;
     for (size_t i = 0; i < rt->source_count; i++)
@@ -60,7 +61,8 @@ noria_status noria_links_measure(noria_runtime *rt, double *read_rate, double *u
     memset(buffer, 0, PROBE_BYTES);
     double rates[2] = {0};
     noria_status status = largest ? measure_reads(largest, buffer, &rates[0], err) : NORIA_OK;
-    if (status == NORIA_OK && noria_has_device(rt)) status = measure_uploads(rt, buffer, &rates[1], err);
+    if (status == NORIA_OK && noria_has_device(rt))
+        status = measure_uploads(rt, buffer, &rates[1], err);
     noria_host_free(buffer, PROBE_BYTES);
     NORIA_TRY(status);
     *read_rate = rates[0];

@@ -121,7 +121,8 @@ static void draft_top(noria_runtime *rt, uint64_t budget, bool keep_nothing, dra
     }
     d->spare_bytes = keep_nothing ? 0 : noria_less(bytes, total);
     if (rt->plan.has_tables && !d->spare_bytes)
-        d->side_bytes = noria_round_down(noria_min(bytes / 128, 4 * NORIA_MIB), pool->granule_bytes);
+        d->side_bytes =
+            noria_round_down(noria_min(bytes / 128, 4 * NORIA_MIB), pool->granule_bytes);
     bool fixed = rt->config.flags & NORIA_FIXED_LOOKAHEAD;
     if (fixed && keep_nothing) d->side_bytes = 0;
     noria_room room = {.room_bytes = bytes - d->side_bytes,
@@ -147,8 +148,8 @@ static bool make_draft(noria_runtime *rt, const uint64_t budgets[2], bool keep_n
         item->bytes = keeping_bytes(rt, unit, NORIA_TIER_HOST);
         item->incumbent = unit->plan == NORIA_TIER_HOST;
     }
-    noria_plan_keeping(d->host, d->host_count, room_in(rt, NORIA_TIER_HOST, budgets[NORIA_TIER_HOST]),
-                       d->window_bytes / 4);
+    noria_plan_keeping(d->host, d->host_count,
+                       room_in(rt, NORIA_TIER_HOST, budgets[NORIA_TIER_HOST]), d->window_bytes / 4);
     return true;
 }
 
@@ -281,7 +282,8 @@ uint64_t noria_least_room(const noria_runtime *rt, noria_tier tier, const noria_
             resident += noria_round_up(bytes, rt->pools[tier].granule_bytes);
             continue;
         }
-        if (noria_used_by_rows(unit)) bytes = noria_min(bytes, unit->weights->row_bytes + NORIA_PAGE);
+        if (noria_used_by_rows(unit))
+            bytes = noria_min(bytes, unit->weights->row_bytes + NORIA_PAGE);
         if (bytes > most) *largest = unit;
         most = noria_max(most, bytes);
     }
@@ -305,7 +307,8 @@ noria_status noria_plan_summarize(noria_runtime *rt, const uint64_t budgets[2],
             if (on_device)
                 summary->step_upload_bytes += weight->bytes;
             else if (origin->home == HOME_FILES)
-                summary->step_read_bytes += weight->bytes / origin->served_size * origin->stored_size;
+                summary->step_read_bytes +=
+                    weight->bytes / origin->served_size * origin->stored_size;
             else
                 summary->step_read_bytes += weight->bytes;
         }

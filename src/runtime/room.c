@@ -148,8 +148,9 @@ noria_outcome noria_place_gently(noria_runtime *rt, noria_unit *unit, noria_tier
 noria_outcome noria_place_to_stay(noria_runtime *rt, noria_unit *unit) {
     const noria_pool *pool = &rt->pools[rt->top];
     /* A routed expert may stay in room that nothing has claimed yet. */
-    bool squats = noria_is_part(unit) && unit->living && pool->window && !noria_keeps_nothing(rt) &&
-                  noria_pool_free_bytes(pool) >= (int64_t)noria_pool_price(pool, unit->slot_bytes[rt->top]);
+    bool squats =
+        noria_is_part(unit) && unit->living && pool->window && !noria_keeps_nothing(rt) &&
+        noria_pool_free_bytes(pool) >= (int64_t)noria_pool_price(pool, unit->slot_bytes[rt->top]);
     return unit->plan == rt->top || squats ? noria_place_gently(rt, unit, rt->top) : ROOM_NEVER;
 }
 

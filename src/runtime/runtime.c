@@ -41,8 +41,9 @@ noria_status noria_check_device(noria_runtime *rt, noria_error *err) {
 noria_status noria_report_device(noria_runtime *rt, noria_error *cause) {
     noria_latch(rt, NORIA_E_DEVICE, cause);
     if (rt->fatal_reported)
-        return noria_fail_native(cause, NORIA_E_DEVICE, rt->fatal.native_code,
-                                 "the device failed earlier and cannot be used; restart the process");
+        return noria_fail_native(
+            cause, NORIA_E_DEVICE, rt->fatal.native_code,
+            "the device failed earlier and cannot be used; restart the process");
     rt->fatal_reported = true;
     return noria_fail_as(cause, &rt->fatal);
 }

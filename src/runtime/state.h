@@ -128,7 +128,7 @@ typedef struct {
     noria_role role;
     noria_stats stats;
     uint64_t reserved_bytes[2];
-    uint32_t moving[2]; /* loads and saves under way, */
+    uint32_t moving[2];   /* loads and saves under way, */
     uint64_t since_ns[2]; /* and since when */
     uint32_t units, seen_units;
     uint32_t first_used; /* the index of the unit that its cycle starts with */
@@ -148,13 +148,13 @@ struct noria_lease {
     noria_runtime *rt;
     uintptr_t owner; /* a thread */
     void *stream;
-    bool pinned;   /* every unit has a slot, and keeps it */
+    bool pinned; /* every unit has a slot, and keeps it */
     bool granted;
     bool detached;
     bool needs_fence;
-    bool starved;  /* waits for room */
-    bool eager;    /* has waited long enough to evict kept units rather than wait for others */
-    bool repack;   /* fits only if its own units are placed anew */
+    bool starved;      /* waits for room */
+    bool eager;        /* has waited long enough to evict kept units rather than wait for others */
+    bool repack;       /* fits only if its own units are placed anew */
     uint64_t stuck_at; /* rt->releases when it last found that others' leases leave no room */
     uint64_t granted_ns;
     size_t count;
@@ -260,9 +260,9 @@ struct noria_runtime {
 
     struct {
         bool automatic[2];
-        bool warming;      /* vram="auto" has not seen a full cycle yet */
-        uint32_t unproven; /* 1 + a component whose activations have not been seen yet */
-        bool proven;       /* it has now, and will grow at the next survey */
+        bool warming;           /* vram="auto" has not seen a full cycle yet */
+        uint32_t unproven;      /* 1 + a component whose activations have not been seen yet */
+        bool proven;            /* it has now, and will grow at the next survey */
         uint64_t ceiling_bytes; /* the device refused more than this */
         uint64_t due_ns;
     } survey;
@@ -272,7 +272,7 @@ struct noria_runtime {
         uint64_t pin_budget_bytes;
         _Atomic uint64_t pinned_bytes;
         _Atomic uint64_t device_bytes, host_bytes; /* really allocated */
-        _Atomic uint64_t lent_bytes; /* of segments that have held page-cache pages */
+        _Atomic uint64_t lent_bytes;               /* of segments that have held page-cache pages */
         bool pin_refused;
     } backing;
     char warning[sizeof(((noria_error *)0)->message)]; /* not yet delivered */
@@ -298,7 +298,9 @@ static inline noria_slot *noria_top_slot(const noria_runtime *rt, noria_unit *un
 static inline bool noria_in_window(const noria_runtime *rt, const noria_slot *slot) {
     return slot->block.segment && slot->block.segment == rt->pools[rt->top].window;
 }
-static inline bool noria_has_device(const noria_runtime *rt) { return rt->top == NORIA_TIER_DEVICE; }
+static inline bool noria_has_device(const noria_runtime *rt) {
+    return rt->top == NORIA_TIER_DEVICE;
+}
 static inline bool noria_keeps_nothing(const noria_runtime *rt) {
     return rt->config.flags & NORIA_KEEP_NOTHING || rt->survey.warming;
 }
@@ -315,11 +317,11 @@ static inline bool noria_used_by_rows(const noria_unit *unit) {
 }
 
 /* Adds to a figure of a component and to the total. */
-#define NORIA_COUNT(rt, component, field, amount) \
-    do { \
- uint64_t counted_ = (amount); \
- (rt)->components[component].stats.field += counted_; \
- (rt)->totals.field += counted_; \
- } while (0)
+#define NORIA_COUNT(rt, component, field, amount)                                                  \
+    do {                                                                                           \
+        uint64_t counted_ = (amount);                                                              \
+        (rt)->components[component].stats.field += counted_;                                       \
+        (rt)->totals.field += counted_;                                                            \
+    } while (0)
 
 #endif

@@ -67,8 +67,8 @@ noria_status noria_plan_preview(noria_runtime *rt, uint64_t vram_bytes, uint64_t
     NORIA_TRY(noria_enter(rt, err));
     uint64_t budgets[] = {vram_bytes, ram_bytes};
     for (int tier = 0; tier < 2; tier++)
-        budgets[tier] = budgets[tier] ? noria_min(budgets[tier], INT64_MAX / 2)
-                                      : rt->pools[tier].budget_bytes;
+        budgets[tier] =
+            budgets[tier] ? noria_min(budgets[tier], INT64_MAX / 2) : rt->pools[tier].budget_bytes;
     const noria_unit *largest;
     noria_plan_summary summary = {
         .least_vram_bytes = noria_least_budget(rt, NORIA_TIER_DEVICE, &largest),

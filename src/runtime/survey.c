@@ -18,7 +18,8 @@ noria_status noria_survey_measure(noria_runtime *rt, noria_tier tier, uint64_t *
     const noria_pool *pool = &rt->pools[tier];
     if (tier == NORIA_TIER_HOST) {
         /* Lent pages count as available although we use them. */
-        uint64_t held = noria_less(rt->backing.host_bytes, rt->backing.lent_bytes) + pool->reserved_bytes;
+        uint64_t held =
+            noria_less(rt->backing.host_bytes, rt->backing.lent_bytes) + pool->reserved_bytes;
         pthread_mutex_unlock(&rt->lock);
         *bytes = noria_auto_ram(noria_ram_read(NULL), held, rt->config.sharers);
         pthread_mutex_lock(&rt->lock);
@@ -32,7 +33,8 @@ noria_status noria_survey_measure(noria_runtime *rt, noria_tier tier, uint64_t *
     uint64_t held = rt->backing.device_bytes;
     pthread_mutex_unlock(&rt->backing.lock);
     pthread_mutex_lock(&rt->lock);
-    uint64_t usable = noria_less(held + pool->reserved_bytes + free_bytes, device_margin(rt, total));
+    uint64_t usable =
+        noria_less(held + pool->reserved_bytes + free_bytes, device_margin(rt, total));
     *bytes = noria_max(noria_min(usable, rt->survey.ceiling_bytes), 1);
     return status;
 }
@@ -67,13 +69,15 @@ static void follow(noria_runtime *rt, noria_tier tier, bool insist) {
     noria_error ignored;
     if (noria_survey_measure(rt, tier, &bytes, &ignored) != NORIA_OK) return;
     uint64_t before = pool->budget_bytes;
-    bool cramped = !rt->plan.spare_bytes || bytes < before - noria_min(before, rt->plan.spare_bytes);
+    bool cramped =
+        !rt->plan.spare_bytes || bytes < before - noria_min(before, rt->plan.spare_bytes);
     bool far = bytes < before - before / 32 || bytes > before + before / 8;
     if (!insist && !(far && (cramped || bytes < pool->used_bytes))) return;
     const noria_unit *largest;
     uint64_t least = noria_least_budget(rt, tier, &largest);
     if (tier == rt->top)
-        least = noria_max(least, noria_budget_for(rt, tier, noria_held_bytes(rt, HELD_BY_ANYONE, 0)));
+        least =
+            noria_max(least, noria_budget_for(rt, tier, noria_held_bytes(rt, HELD_BY_ANYONE, 0)));
     /* Even on a full machine, room for a few units is better than an error. */
     pool->budget_bytes = noria_max(bytes, noria_min(before, 3 * least));
     if (noria_budget_settle(rt, tier, &ignored) == NORIA_OK) return;

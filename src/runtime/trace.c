@@ -36,7 +36,8 @@ static void add(noria_trace *trace, const noria_weight *weight, event made) {
 static uint16_t caller_track(noria_trace *trace, uintptr_t thread) {
     size_t i = 0;
     while (i < trace->caller_count && trace->callers[i] != thread) i++;
-    if (i == trace->caller_count && i < CALLER_TRACKS) trace->callers[trace->caller_count++] = thread;
+    if (i == trace->caller_count && i < CALLER_TRACKS)
+        trace->callers[trace->caller_count++] = thread;
     return (uint16_t)(MOST_WORKERS + noria_min(i, CALLER_TRACKS - 1));
 }
 
@@ -91,12 +92,14 @@ static void write_microseconds(FILE *file, const char *key, uint64_t ns) {
 }
 
 static void write_events(const noria_runtime *rt, const noria_trace *trace) {
-    static const char *const kinds[] = {"read", "cast", "upload", "download", "write", "lease", "stall"};
+    static const char *const kinds[] = {"read",  "cast",  "upload", "download",
+                                        "write", "lease", "stall"};
     FILE *file = trace->file;
-    (void)fprintf(file,
-                  "{\"displayTimeUnit\":\"ms\",\"otherData\":{\"dropped\":%zu},\"traceEvents\":[\n"
-                  "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_name\",\"args\":{\"name\":\"noria\"}}",
-                  trace->dropped);
+    (void)fprintf(
+        file,
+        "{\"displayTimeUnit\":\"ms\",\"otherData\":{\"dropped\":%zu},\"traceEvents\":[\n"
+        "{\"ph\":\"M\",\"pid\":1,\"name\":\"process_name\",\"args\":{\"name\":\"noria\"}}",
+        trace->dropped);
     for (size_t track = 0; track < MOST_WORKERS + trace->caller_count; track++) {
         const char *name = "caller";
         if (track < MOST_WORKERS) name = rt->workers[track].lane == LANE_DISK ? "disk" : "link";
@@ -112,7 +115,8 @@ static void write_events(const noria_runtime *rt, const noria_trace *trace) {
                       e->track + 1U, kinds[e->kind], kinds[e->kind]);
         write_microseconds(file, "ts", e->start_ns - trace->start_ns);
         write_microseconds(file, "dur", e->end_ns - e->start_ns);
-        (void)fprintf(file, ",\"args\":{\"bytes\":%llu,\"weight\":\"", (unsigned long long)e->bytes);
+        (void)fprintf(file, ",\"args\":{\"bytes\":%llu,\"weight\":\"",
+                      (unsigned long long)e->bytes);
         write_text(file, weight ? weight->name : "(removed)");
         (void)fputs("\"}}", file);
     }
@@ -121,7 +125,8 @@ static void write_events(const noria_runtime *rt, const noria_trace *trace) {
 
 static noria_status start(noria_runtime *rt, const char *path, noria_error *err) {
     if (!path) return noria_fail(err, NORIA_E_INVALID, "the trace's path is NULL");
-    if (rt->trace) return noria_fail(err, NORIA_E_STATE, "a trace is being recorded; stop it first");
+    if (rt->trace)
+        return noria_fail(err, NORIA_E_STATE, "a trace is being recorded; stop it first");
     for (size_t i = 0; i < rt->source_count; i++)
         if (noria_file_is_at(rt->sources[i], path))
             return noria_fail(err, NORIA_E_INVALID,
@@ -148,7 +153,8 @@ noria_status noria_trace_start(noria_runtime *rt, const char *path, noria_error 
 
 noria_status noria_trace_finish(noria_runtime *rt, noria_error *err) {
     noria_trace *trace = rt->trace;
-    if (!trace) return noria_fail(err, NORIA_E_STATE, "no trace is being recorded; start one first");
+    if (!trace)
+        return noria_fail(err, NORIA_E_STATE, "no trace is being recorded; start one first");
     rt->trace = NULL;
     write_events(rt, trace);
     bool failed = ferror(trace->file) != 0;

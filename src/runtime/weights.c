@@ -47,7 +47,8 @@ static noria_status take_types(noria_weight *weight, const noria_weight_desc *de
 static noria_status add_bytes(noria_weight *weight, uint64_t stored_bytes, noria_error *err) {
     if (stored_bytes % weight->stored_size || stored_bytes > MOST_WEIGHT_BYTES ||
         weight->bytes > MOST_WEIGHT_BYTES)
-        return refuse(weight, "each piece must hold whole elements, and all less than 256 TiB", err);
+        return refuse(weight, "each piece must hold whole elements, and all less than 256 TiB",
+                      err);
     weight->bytes += stored_bytes / weight->stored_size * weight->served_size;
     return NORIA_OK;
 }
@@ -57,7 +58,8 @@ static noria_status take_ranges(noria_runtime *rt, noria_weight *weight,
     weight->extents = calloc(desc->range_count, sizeof *weight->extents);
     if (!weight->extents) return noria_fail_nomem(err);
     const noria_range *last = NULL;
-    for (const noria_range *range = desc->ranges; range < desc->ranges + desc->range_count; range++) {
+    for (const noria_range *range = desc->ranges; range < desc->ranges + desc->range_count;
+         range++) {
         if (!range->source || range->source > rt->source_count)
             return refuse(weight, "a range's source is not an id from noria_source_open()", err);
         noria_file *file = rt->sources[range->source - 1];
@@ -68,7 +70,8 @@ static noria_status take_ranges(noria_runtime *rt, noria_weight *weight,
                               noria_file_path(file), (unsigned long long)size, weight->name);
         if (!range->bytes) continue;
         if (!last || last->source != range->source || last->offset + last->bytes != range->offset)
-            weight->extents[weight->extent_count++] = (noria_extent){file, range->offset, weight->bytes};
+            weight->extents[weight->extent_count++] =
+                (noria_extent){file, range->offset, weight->bytes};
         last = range;
         NORIA_TRY(add_bytes(weight, range->bytes, err));
     }
@@ -91,7 +94,8 @@ static noria_status describe(noria_runtime *rt, noria_weight *weight, const nori
     weight->row_bytes = desc->row_bytes;
     if (!desc->row_bytes && !(desc->flags & (NORIA_WEIGHT_TABLE | NORIA_WEIGHT_EXPERTS)))
         return NORIA_OK;
-    if (!desc->row_bytes || weight->bytes % desc->row_bytes || desc->row_bytes % weight->served_size)
+    if (!desc->row_bytes || weight->bytes % desc->row_bytes ||
+        desc->row_bytes % weight->served_size)
         return refuse(weight, "row_bytes must divide its size, into whole elements", err);
     if (desc->flags & NORIA_WEIGHT_EXPERTS && weight->bytes / desc->row_bytes > MOST_EXPERTS)
         return refuse(weight, "it has over 65,536 experts; flag it as a table instead", err);

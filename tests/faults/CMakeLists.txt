@@ -2,8 +2,11 @@
 add_library(faults SHARED calls.c imports.c ledger.c)
 target_link_libraries(faults PRIVATE Threads::Threads)
 
+add_library(faults_support STATIC model.c sweep.c)
+target_link_libraries(faults_support PUBLIC faults fake_cuda test_support)
+
 get_directory_property(programs DIRECTORY .. BUILDSYSTEM_TARGETS)
 list(FILTER programs INCLUDE REGEX "^test_(storage|faults)_")
 foreach(program ${programs})
-  target_link_libraries(${program} PRIVATE faults)
+  target_link_libraries(${program} PRIVATE faults_support)
 endforeach()

@@ -199,10 +199,10 @@ static int my_mincore(void *memory, size_t bytes, unsigned char *present) {
     return 0;
 }
 
-static long my_syscall(long number, long a, long b, long c, long d, long e) {
+static long my_syscall(long number, long a, long b, long c, long d, long e, long f) {
     if (number == CACHESTAT && quirks & QUIRK_OLD_KERNEL) return refuse(ENOSYS);
     if (number == CACHESTAT && quirks & QUIRK_FOREIGN_FILES) return refuse(EPERM);
-    long result = syscall(number, a, b, c, d, e);
+    long result = syscall(number, a, b, c, d, e, f);
     if (number == CACHESTAT && quirks & QUIRK_OVERLAY) *(uint64_t *)c = 0;
     return result;
 }

@@ -133,6 +133,7 @@ struct noria_stash {
     uint64_t last_key;
 
     stash_block *idle[STASH_SIZE_GROUPS];
+    uint64_t trimmed_at_bytes; /* how much had crossed the disk link at the last trim of the heap */
     uint64_t used_bytes, idle_bytes, pin_limit_bytes;
     size_t owners; /* the caller, and each block that was handed out */
 
@@ -197,6 +198,7 @@ void noria_stash_block_give(noria_stash *stash, stash_block *block, bool charged
 void noria_stash_block_pin(noria_stash *stash, stash_block *block); /* drops the lock */
 void noria_stash_charge(noria_stash *stash, uint64_t bytes);        /* they must fit */
 void noria_stash_trim(noria_stash *stash, uint64_t idle_limit_bytes);
+void noria_stash_trim_heap(noria_stash *stash); /* may drop the lock */
 void noria_stash_note_peaks(noria_stash *stash);
 uint64_t noria_stash_vram_bytes(const noria_stash *stash);
 

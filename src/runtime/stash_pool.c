@@ -2,6 +2,7 @@
  *
  * Blocks are made and freed under the lock, so that used + idle never passes the budget even for
  * a moment. That is quick, and rare once the sizes of a step have been seen. */
+#include <malloc.h>
 #include <stdlib.h>
 
 #include "memory/host.h"
@@ -35,6 +36,21 @@ void noria_stash_trim(noria_stash *stash, uint64_t idle_limit_bytes) {
         stash->idle_bytes -= block->bytes;
         block_free(stash, block);
     }
+}
+
+/* Releasing a parcel is not enough to lower the process's memory. glibc keeps a freed tensor's
+ * pages, and cannot fit the next aligned tensor of that size into the hole, so the heap grows as
+ * if nothing had been parked. */
+void noria_stash_trim_heap(noria_stash *stash) {
+    uint64_t moved = stash->stats.bytes_spilled + stash->stats.bytes_read;
+    uint64_t interval = noria_max(16 * NORIA_MIB, stash->peak_entry_bytes / 8);
+    if (!stash->on_host || moved - stash->trimmed_at_bytes < interval) return;
+    stash->trimmed_at_bytes = moved;
+#ifdef __GLIBC__
+    pthread_mutex_unlock(&stash->lock);
+    (void)malloc_trim(0);
+    pthread_mutex_lock(&stash->lock);
+#endif
 }
 
 uint64_t noria_stash_vram_bytes(const noria_stash *stash) {

@@ -219,7 +219,8 @@ static void do_job(noria_stash *stash, const job *work, void **fence) {
     else
         fail(stash, work, &err);
     noria_stash_settle(stash, work->entry);
-    stash->working--;
+    noria_stash_trim_heap(stash);
+    if (--stash->working == 0) pthread_cond_broadcast(&stash->changed);
 }
 
 void *noria_stash_work(void *argument) {

@@ -24,7 +24,7 @@ from noria.intake import Intake
 from noria.options import ROLES, Options
 from noria.survey import Entry, Region, Survey, is_ordinary, regions_of
 from noria.swaps import Changes
-from noria.text import format_size, listed
+from noria.text import listed
 
 
 @dataclass(eq=False)
@@ -188,45 +188,34 @@ class Attachment:
         sizes = _bytes_by_component(plain)
         counts = Counter(region.entry.component for region in plain)
         growth = {name: sizes[name] - member.plain_bytes for name, member in self.members.items()}
-        for name in sorted(growth, key=growth.__getitem__):
-            member = self.members[name]
-            try:
-                self.runtime.reserve(member.id, self.tier, growth[name])
-            except BudgetError as error:
-                raise self._explained(error, sum(growth.values()), plain) from None
-            changes.on_failure(partial(self.runtime.reserve, member.id, self.tier, -growth[name]))
-            _set(member, "plain_bytes", sizes[name], changes)
-            _set(member, "plain_count", counts[name], changes)
-            growth[name] = 0
         try:
+            for name in sorted(growth, key=growth.__getitem__):
+                member = self.members[name]
+                if growth[name] > 0:
+                    # A refusal must give a size that also covers the components after this one.
+                    self._reserve(0, rest := sum(growth.values()), changes)
+                    self._reserve(0, -rest, changes)
+                self._reserve(member.id, growth.pop(name), changes)
+                _set(member, "plain_bytes", sizes[name], changes)
+                _set(member, "plain_count", counts[name], changes)
             self.runtime.plan()
         except BudgetError as error:
-            raise self._explained(error, 0, plain) from None
+            raise BudgetError(f"{error}{self._other_fix(error)}", error.needed, error.tier) from None
 
-    def _explained(self, error: BudgetError, uncharged: int, plain: set[Region]) -> BudgetError:
-        """The error in the options' terms, with a size that also covers what is not charged yet."""
-        options = self.options
-        on_device = error.tier == "vram" or options.backend.is_host
-        least = self.runtime.plan_preview()[f"least_{error.tier}_bytes"]
-        needed = max(error.needed, least + (uncharged if on_device else 0))
-        resident = [name for name, member in self.members.items() if member.stays_plain]
-        if not on_device:
-            why, other = "to stage weights on their way to the device", ""
-        elif resident:
-            size = format_size(sum(region.nbytes for region in plain))
-            why = f"to keep {listed(resident)} resident ({size})"
-            other = ", or leave out " + ("mode='full'" if options.mode == "full" else "that role")
-        elif options.granularity in ("tensor", "leaf"):
-            why, other = "for the largest weights that are used together", ""
-        else:
-            why, other = f"for the largest {options.granularity}", ", or granularity='tensor'"
-        budget = self.runtime.stats()[f"{error.tier}_budget_bytes"]
-        return BudgetError(
-            f"{error.tier}={format_size(budget)} is too small {why}; "
-            f"pass {error.tier}={needed} ({format_size(needed)}) or more{other}",
-            needed,
-            error.tier,
-        )
+    def _reserve(self, component: int, nbytes: int, changes: Changes) -> None:
+        if nbytes:
+            self.runtime.reserve(component, self.tier, nbytes)
+            changes.on_failure(partial(self.runtime.reserve, component, self.tier, -nbytes))
+
+    def _other_fix(self, error: BudgetError) -> str:
+        """The option, if any, that makes the least budget larger than it need be."""
+        if error.tier == "ram" and not self.options.backend.is_host:
+            return ""
+        if self.options.mode == "full":
+            return ", or leave out mode='full'"
+        if resident := [name for name, member in self.members.items() if member.stays_plain]:
+            return f", or do not keep {listed(resident)} resident"
+        return "" if self.options.granularity == "tensor" else ", or pass granularity='tensor'"
 
     def release(self, *, use_heap: bool, before_closing: Callable[[], None]) -> None:
         """Make every tensor a plain CPU one and close the runtime, or raise and change nothing."""

@@ -97,7 +97,7 @@ def test_a_small_budget_is_refused_with_one_that_works(
     expected = ZOO[name].run(ZOO[name].build().to(device))
     tier = "ram" if devices.resolve(device).is_host else "vram"
     options = {"device": device, **options}
-    with pytest.raises(noria.BudgetError, match=f"pass {tier}=") as caught:
+    with pytest.raises(noria.BudgetError, match=f"set {tier} to") as caught:
         noria.offload(model, **{tier: 5000}, **options)
     assert_same(model.state_dict(), ZOO[name].build().state_dict())
     with pytest.raises(noria.BudgetError):

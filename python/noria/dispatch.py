@@ -157,10 +157,14 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
     Schemas do not tell the truth about those: `reshape` may copy, and `dropout` may not.
     """
     ghosts = _ghosts([*args, *kwargs.values()])
-    composite = private.composite(operator, ghosts[0].device.type if ghosts else "cpu")
+    device_type = ghosts[0].device.type if ghosts else "cpu"
+    composite = private.composite(operator, device_type)
     if composite is None:
         return otherwise(args, kwargs)
     with private.dispatch_afresh():
+        if private.autocast_enabled() and private.is_autocast(operator, device_type):
+            with private.no_autocast():
+                return composite(*args, **kwargs)
         return composite(*args, **kwargs)
 
 
@@ -350,6 +354,17 @@ def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
         weight.hand_over()
 
 
+def _under_autocast(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
+    """Autocast reaches into these kernels, but PyTorch turns it off on the way to Python."""
+    with private.dispatch_afresh(), private.no_autograd():
+        caching = torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(False)  # or it would keep a copy of each weight
+            return leased(args, kwargs)
+        finally:
+            torch.set_autocast_cache_enabled(caching)
+
+
 def _set(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
     raise NoriaError("set_() cannot be used with an offloaded weight; assign to its .data instead")
 
@@ -359,6 +374,8 @@ _SPECIAL: dict[str, Callable[[Handler, Args, Kwargs], Any]] = {
     "clone": _copy_out,
     "copy_": _copy_into,
     "set_": _set,
+    "_native_multi_head_attention": _under_autocast,
+    "_transformer_encoder_layer_fwd": _under_autocast,
     "is_pinned": lambda *_: False,
     "record_stream": lambda *_: None,  # each lease records its own stream
 }

@@ -113,6 +113,9 @@ class Ghost(torch.Tensor):
         title = "Parameter containing:\n" if isinstance(self, nn.Parameter) else ""
         return f"{title}{text[:-1]}{where})"
 
+    def __format__(self, spec: str) -> str:
+        return object.__format__(self, spec) if self.shape else format(self.item(), spec)
+
     def _as_plain(self, values: torch.Tensor) -> torch.Tensor:
         """`values` with the class and the flag that this tensor has when it is not offloaded."""
         cls = self._noria_class or (nn.Parameter if isinstance(self, nn.Parameter) else None)

@@ -100,6 +100,8 @@ no_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 #: Inside __torch_dispatch__, brings back autocast and the other layers as the caller had them.
 dispatch_afresh: Callable[[], Any] = _C._RestorePythonTLSSnapshot
 no_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+no_autocast: Callable[[], Any] = _C._DisableAutocast
+no_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 no_inference_mode: Callable[[bool], Any] = _C._InferenceMode
 autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -125,6 +127,12 @@ def composite(operator: Operator, device_type: str) -> Callable[..., Any] | None
     if has_kernel(name, _C._dispatch_key_for_device(device_type)):
         return None
     return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def is_autocast(operator: Operator, device_type: str) -> bool:
+    """Whether autocast has a rule for an operator, and so stays out of what that calls."""
+    key = getattr(_C.DispatchKey, f"Autocast{device_type.upper()}", None)
+    return key is not None and bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
 
 
 def untraced(function: _F) -> _F:

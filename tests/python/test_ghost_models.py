@@ -19,7 +19,7 @@ from zoo import stack
 class ReadsItsChild(nn.Module):
     def __init__(self):
         super().__init__()
-        self.child = nn.Linear(WIDTH, WIDTH)
+        self.child = nn.Linear(WIDTH, WIDTH, bias=False)
 
     def forward(self, x):
         weight = self.child.weight

@@ -5,6 +5,7 @@ A few samples of each operator run by default; NORIA_ALL_SAMPLES=1 runs all, in 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
@@ -29,6 +30,21 @@ SHARDS = 8
 REFUSED = {}
 #: Their results are uninitialized memory.
 UNDEFINED = re.compile(r"(new_)?empty.*")
+
+
+@contextlib.contextmanager
+def autocast():
+    with torch.autocast("cpu"), torch.no_grad():
+        yield
+
+
+@contextlib.contextmanager
+def inference_autocast():
+    with torch.autocast("cpu"), torch.inference_mode():
+        yield
+
+
+MODES = [torch.no_grad, torch.inference_mode, autocast, inference_autocast]
 
 
 @pytest.fixture
@@ -93,7 +109,7 @@ def failures_of(operator, context, mode):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_operators_give_the_plain_result(shard, mode, context):
     operators = [each for each in op_db[shard::SHARDS] if not UNDEFINED.fullmatch(each.name)]

@@ -144,6 +144,10 @@ def test_the_guards_give_ordinary_tensors():
     with torch.inference_mode(), private.no_inference_mode(False):
         assert not torch.ones(1).is_inference()
 
+    leaf = torch.ones(1, requires_grad=True)
+    with private.no_autograd():
+        assert leaf.neg().grad_fn is None
+
     made = []
 
     def inside(x):
@@ -161,6 +165,10 @@ def test_autocast_and_dispatch_modes_are_seen():
     assert not private.autocast_enabled()
     with torch.autocast("cpu"):
         assert private.autocast_enabled()
+        with private.no_autocast():
+            assert not private.autocast_enabled()
+    assert private.is_autocast(aten.mm.default, "cpu")
+    assert not private.is_autocast(aten.neg.default, "cpu")
     with private.TorchDispatchMode() as mode:
         assert private.innermost_mode() is mode
 

@@ -89,10 +89,10 @@ int noria_py_release(open_lease *lease, bool detach);
 void noria_py_warn(void *context, const char *message);
 
 /* A view as a 1-d uint8 tensor. The caller drops *out, which is NULL on an opaque device. */
-PyObject *noria_py_view_bytes(PyObject *runtime, const noria_view *view, claim **out);
+PyObject *noria_py_view_bytes(PyObject *object, const noria_view *view, claim **out);
 /* Makes the lease last as long as the claim's tensors, if any are left. */
 void noria_py_claim_keep(claim *self, open_lease *lease);
-void noria_py_claim_drop(void *self);
+void noria_py_claim_drop(void *context);
 /* Clears the frames that the pending exception has left, which would keep tensors alive. */
 void noria_py_clear_frames(void);
 

@@ -124,7 +124,6 @@ def _gather(table: torch.Tensor, index: object, wrap: bool = False) -> Any:
     source, weight = _by_rows(table)
     if (
         weight is None
-        or not source.is_contiguous()
         or not isinstance(index, torch.Tensor)
         or index.dtype not in (torch.int64, torch.int32)
         or not (index.device == source.device or (wrap and index.is_cpu))
@@ -223,7 +222,8 @@ def _grouped_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Any:
     """Multiply each run of tokens by its expert, with only that expert leased."""
-    source, weight = _by_rows(experts)
+    turned = experts.dim() == 3 and not experts.is_contiguous()
+    source, weight = _by_rows(experts.transpose(1, 2) if turned else experts)
     if (
         weight is None
         or isinstance(tokens, Ghost)
@@ -251,8 +251,8 @@ def _grouped_mm(
     for row, run in runs.items():
 
         def multiply(raw: torch.Tensor, run: slice = run) -> None:
-            expert = raw.view(source.dtype).as_strided(source.shape[1:], source.stride()[1:])
-            expert = expert.to(experts.dtype)
+            expert = raw.view(source.dtype).view(source.shape[1:]).to(experts.dtype)
+            expert = expert.t() if turned else expert
             if not tokens.is_cpu:  # some GPUs have a kernel of their own for this
                 end = offs.new_full((1,), run.stop - run.start)
                 out[run] = functional.grouped_mm(tokens[run], expert[None], offs=end)

@@ -68,6 +68,7 @@ def _run(
     request = replace(request, cls=generator_class(request, config))
     tokenizer = load_tokenizer(request, config)
     inputs, count = encode(tokenizer, config, arguments.prompt, arguments.max_new_tokens)
+    rss_before = _peak_rss()
     model = load_request(request, options)
     run = find(model)
     assert run is not None
@@ -94,6 +95,8 @@ def _run(
         "first_token_seconds": printer.first_token_seconds,
         "tokens_per_second": printer.tokens_per_second,
         **_figures(run.stats()),
+        "peak_rss": _peak_rss(),
+        "rss_before_loading": rss_before,
         "check": None,
     }
     if arguments.check:
@@ -105,6 +108,10 @@ def _run(
     return report
 
 
+def _peak_rss() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 def _figures(stats: Stats) -> dict[str, Any]:
     return {
         "model_bytes": stats.size,
@@ -112,7 +119,6 @@ def _figures(stats: Stats) -> dict[str, Any]:
         "vram_budget": stats.vram_budget,
         "peak_ram": stats.peak_ram,
         "peak_vram": stats.peak_vram,
-        "peak_rss": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "bytes_read": stats.bytes_read,
         "bytes_cached": stats.bytes_cached,
         "bytes_to_device": stats.bytes_to_device,
@@ -162,7 +168,7 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         ("model", f"{size['model_bytes']}, {report['dtype']}"),
         ("budget", budget),
-        ("peak memory", f"{peak}; {size['peak_rss']} for the whole process"),
+        ("peak memory", f"{peak}; the process grew from {size['rss_before_loading']} to {size['peak_rss']}"),
         ("read", read),
         ("stalled", f"{report['stall_seconds']:.2f} s"),
         ("speed", f"{speed} ({report['new_tokens']} in all, {first})"),

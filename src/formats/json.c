@@ -122,7 +122,10 @@ noria_status noria_json_walk(noria_json object, const char *what, noria_json_vis
                              void *context, noria_error *err) {
     const char *at = skip_space(object.begin, object.end);
     if (at == object.end || *at != '{')
-        return noria_refuse_damaged(err, object.path, "%s is not a JSON object", what);
+        return noria_refuse(
+            err, object.path,
+            "%s is not a JSON object, but starts with '%.*s'; mend it or download it again", what,
+            (int)noria_min(object.end - at, 16), at);
 
     extent whole = measure(at, object.end);
     if (whole.nesting > NORIA_MAX_NESTING)

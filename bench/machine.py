@@ -1,0 +1,104 @@
+"""What the kernel counts, the page cache, scratch space and the raw speed of the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+READ_BYTES = 4 << 20
+
+
+def _figure(path: str, key: str) -> int:
+    lines = Path(path).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+def read_bytes() -> int:
+    return _figure("/proc/self/io", "read_bytes:")
+
+
+def rss() -> int:
+    return _figure("/proc/self/status", "VmRSS:") << 10
+
+
+def peak_rss() -> int:
+    return _figure("/proc/self/status", "VmHWM:") << 10
+
+
+def reset_peak_rss() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def total_ram() -> int:
+    return _figure("/proc/meminfo", "MemTotal:") << 10
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.rglob("*.safetensors"))
+
+
+def drop_cache(folder: Path) -> None:
+    for path in weight_files(folder):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def fill_cache(folder: Path) -> None:
+    for path in weight_files(folder):
+        with path.open("rb", buffering=0) as file:
+            while file.read(READ_BYTES):
+                pass
+
+
+@contextlib.contextmanager
+def scratch(needed_bytes: int) -> Iterator[Path]:
+    """A folder on the disk under test (NORIA_BENCH_DIR, else build/), deleted afterwards."""
+    parent = Path(os.environ.get("NORIA_BENCH_DIR", Path(__file__).parents[1] / "build"))
+    parent.mkdir(parents=True, exist_ok=True)
+    needed_bytes += 2 << 30
+    if shutil.disk_usage(parent).free < needed_bytes:
+        raise SystemExit(
+            f"{parent} lacks {needed_bytes >> 30} GiB of free space; free some, "
+            "or point NORIA_BENCH_DIR at a larger disk"
+        )
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
+        yield Path(folder)
+
+
+def direct_read_rate(folder: Path, count: int, threads: int = 3) -> float:
+    """Bytes a second for `count` bytes of O_DIRECT reads, in file order and round again."""
+    with contextlib.ExitStack() as stack:
+        pieces = []
+        for path in weight_files(folder):
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+            stack.callback(os.close, descriptor)
+            pieces += [(descriptor, at) for at in range(0, path.stat().st_size, READ_BYTES)]
+        todo = [pieces[i % len(pieces)] for i in reversed(range(-(-count // READ_BYTES)))]
+        ready = threading.Barrier(threads + 1)
+
+        def read() -> int:
+            with mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as buffer:
+                buffer.madvise(mmap.MADV_HUGEPAGE)
+                buffer.write(bytes(READ_BYTES))
+                ready.wait()
+                done = 0
+                with contextlib.suppress(IndexError):
+                    while True:
+                        descriptor, at = todo.pop()
+                        done += os.preadv(descriptor, [buffer], at)
+                return done
+
+        with ThreadPoolExecutor(threads) as pool:
+            readers = [pool.submit(read) for _ in range(threads)]
+            ready.wait()
+            start = time.perf_counter()
+            return sum(reader.result() for reader in readers) / (time.perf_counter() - start)

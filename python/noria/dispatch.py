@@ -334,6 +334,15 @@ def _copy_out(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
         return leased((args[0]._noria_place.read().to(args[0].device), *args[1:]), kwargs)
 
 
+def _join(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
+    """The same holds for `cat`, by which DDP and parameters_to_vector take a whole model."""
+    try:
+        return leased(args, kwargs)
+    except BudgetError:
+        copies = [each.clone() if type(each) is Ghost else each for each in args[0]]
+        return leased((copies, *args[1:]), kwargs)
+
+
 def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
     """load_state_dict must work where there is room for one weight, or for a table's rows."""
     target, source, *rest = args
@@ -372,6 +381,8 @@ def _set(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
 _SPECIAL: dict[str, Callable[[Handler, Args, Kwargs], Any]] = {
     "_to_copy": _to_copy,
     "clone": _copy_out,
+    "cat": _join,
+    "stack": _join,
     "copy_": _copy_into,
     "set_": _set,
     "_native_multi_head_attention": _under_autocast,

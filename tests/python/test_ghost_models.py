@@ -191,11 +191,18 @@ def test_one_operation_takes_weights_of_two_runs(streamed, device):
     assert first.run.stats().leases == second.run.stats().leases == 0
 
 
+def test_a_whole_model_can_be_joined_into_one_tensor(streamed, device):
+    twins = Twins(streamed, device)
+    twins.same(lambda model: nn.utils.parameters_to_vector(model.parameters()))
+    twins.same(lambda model: torch.stack([block[0].weight for block in model]))
+    assert_streamed(twins.run)
+
+
 def test_an_operation_larger_than_the_budget_says_what_will_do(streamed):
     twins = Twins(streamed, "cpu")
 
     def join(model):
-        return torch.cat([block[0].weight for block in model])
+        return torch.block_diag(*(block[0].weight for block in model))
 
     with pytest.raises(noria.BudgetError) as refusal:
         join(twins.model)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import random
 import signal
@@ -28,14 +27,17 @@ def shrink_to_least(run, device):
         run.resize(ram=plan.least_ram)
 
 
-@contextlib.contextmanager
-def interrupt_after(seconds):
+def interrupt(action, after_seconds):
     """As Ctrl-C does, but at a chosen time."""
+
+    def act():
+        signal.setitimer(signal.ITIMER_REAL, after_seconds)
+        action()
+
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            yield
+        with pytest.raises(KeyboardInterrupt):
+            act()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
@@ -47,12 +49,15 @@ def test_interrupts_at_any_moment_leave_nothing_behind(path, streamed, device):
     twins = Twins(streamed, device, scopes=[nn.Linear] if path == "scope" else None)
     ghosts = list(map(id, ghosts_in(twins.model)))
     moments = random.Random(0)
+
+    def work():
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            twins.model(twins.input)
+        raise KeyboardInterrupt  # Python drops one that comes inside a finalizer
+
     with torch.set_grad_enabled(path != "fast"):
         for _ in range(100):
-            with interrupt_after(moments.uniform(0.0002, 0.004)):
-                for _ in range(20):
-                    twins.model(twins.input)
-                raise KeyboardInterrupt  # Python drops one that comes inside a finalizer
+            interrupt(work, moments.uniform(0.0002, 0.004))
             assert twins.run.stats().leases == 0
             assert list(map(id, ghosts_in(twins.model))) == ghosts
     twins.check()
@@ -71,8 +76,7 @@ def test_an_interrupt_ends_a_wait_for_another_threads_lease(streamed):
     with ThreadPoolExecutor(1) as pool:
         holder = pool.submit(hold)
         holding.wait(60)
-        with interrupt_after(0.1):
-            twins.model[4](twins.input)
+        interrupt(lambda: twins.model[4](twins.input), 0.1)
         assert not holder.done()
         done.set()
     twins.check()

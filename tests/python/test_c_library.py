@@ -106,6 +106,7 @@ def gpt2(env: Env, tmp_path_factory: pytest.TempPathFactory) -> list[Path]:
     return [program, Path(hf_hub_download("openai-community/gpt2", "model.safetensors"))]
 
 
+@pytest.mark.hub
 def test_the_example_gives_the_tokens_of_transformers(env: Env, gpt2: list[Path]) -> None:
     import torch
     from transformers import GPT2LMHeadModel
@@ -123,8 +124,9 @@ def test_the_example_gives_the_tokens_of_transformers(env: Env, gpt2: list[Path]
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [("1MiB 1 5", "budget"), ("lots 1 5", "lots"), ("64MiB 1 50257", "token id")],
+    [("1MiB 1 5", "too small"), ("lots 1 5", "lots"), ("64MiB 1 50257", "token id")],
 )
+@pytest.mark.hub
 def test_the_example_refuses_bad_input_in_one_line(
     env: Env, gpt2: list[Path], arguments: str, cause: str
 ) -> None:

@@ -86,6 +86,7 @@ def pages_with(mark: str) -> list[Path]:
     return [p for p in PAGES if any(b.mark == mark and b.language in RUNNABLE for b in blocks(p))]
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("page", pages_with(""), ids=lambda page: page.stem)
 def test_the_code_of_a_page_runs(page: Path, tmp_path: Path) -> None:
     check_page(page, "", tmp_path)

@@ -8,20 +8,19 @@ to wait, and nowhere else, so a missing wait gives wrong bits.
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
+import native
 from noria import _core, devices
 
-ROOT = Path(__file__).resolve().parents[2]
 ILLEGAL_ADDRESS = 700
 
 # The fields of fake_cuda_settings and fake_cuda_counts, in order.
@@ -32,26 +31,11 @@ _COUNTS = """calls faults uploaded_bytes downloaded_bytes pageable_bytes largest
     violations"""
 
 
-def _build() -> Path:
-    """Compile the fake, unless this version of it has been. It needs nothing but a compiler."""
-    folder = ROOT / "tests/fake_cuda"
-    inputs = [*sorted(folder.glob("*.[ch]")), ROOT / "src/device/cuda_driver.h"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
-    library = ROOT / f"build/fake_cuda/{digest}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        flags = ["-shared", "-fPIC", "-O1", "-g", "-pthread", "-D_GNU_SOURCE", "-Iinclude", "-Isrc"]
-        subprocess.run(["cc", *flags, *folder.glob("*.c"), "-o", partial], cwd=ROOT, check=True)
-        partial.replace(library)
-    return library
-
-
 class Driver:
     """One loaded copy of the fake, with state of its own."""
 
     def __init__(self) -> None:
-        built = _build()
+        built = native.build("tests/fake_cuda/*.[ch]", "src/device/cuda_driver.h")
         with tempfile.TemporaryDirectory(dir=built.parent) as folder:
             # Loading a path again finds the library that is loaded, even once the file is gone.
             self.path = str(shutil.copy(built, folder))
@@ -121,3 +105,17 @@ def activated(**settings: int) -> Iterator[Driver]:
     assert driver.violation() is None
     if driver.finish() is None:  # otherwise a run is still open, and keeps this copy
         _idle.append(driver)
+
+
+@contextmanager
+def through_torch(opaque: bool) -> Iterator[devices.Backend]:
+    """Inside, device="cpu" has a device tier that goes through PyTorch, as on ROCm or MPS."""
+    backend = devices.TorchBackend(torch.device("cpu"))
+    backend.granule_bytes = 256
+    if not opaque:
+        backend.dlpack = devices.Backend.dlpack
+    with (
+        mock.patch.object(devices, "_cpu", return_value=backend),
+        mock.patch.object(torch.cpu, "mem_get_info", return_value=(7 << 30, 8 << 30), create=True),
+    ):
+        yield backend

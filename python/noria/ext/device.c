@@ -17,7 +17,7 @@ static void drop_capsule(PyObject *capsule) {
 static PyObject *wrap(const noria_device *device) {
     noria_device *copy = malloc(sizeof *copy);
     PyObject *capsule = copy ? PyCapsule_New(copy, capsule_name, drop_capsule) : PyErr_NoMemory();
-    if (capsule) {
+    if (copy && capsule) {
         *copy = *device;
         return capsule;
     }

@@ -1,0 +1,135 @@
+/* A stand-in for a model on the fake GPU: weights in a file, and late kernels that check them. */
+#include "gpu_model.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "fake_cuda/fake_cuda.h"
+
+#define HEADER_BYTES 1000 /* as in real files, the data is not aligned for the device */
+#define WORD sizeof(uint64_t)
+
+static atomic_uint_fast64_t kernels, wrong_kernels;
+
+uint64_t gpu_model_kernels(void) { return atomic_load(&kernels); }
+uint64_t gpu_model_wrong_kernels(void) { return atomic_load(&wrong_kernels); }
+
+static uint64_t word_at(uint64_t key, uint64_t index) { return key + index * 0x9E3779B97F4A7C15U; }
+
+static bool holds(const uint64_t *words, uint64_t bytes, uint64_t key, uint64_t stride) {
+    for (uint64_t i = 0; i < bytes / WORD; i += stride)
+        if (words[i] != word_at(key, i)) return false;
+    return true;
+}
+
+static void check(const void *memory, uint64_t bytes, uint64_t key, uint64_t stride) {
+    if ((uintptr_t)memory % 256 || !holds(memory, bytes, key, stride))
+        atomic_fetch_add(&wrong_kernels, 1);
+    atomic_fetch_add(&kernels, 1);
+}
+
+static void read_all(void *memory, uint64_t bytes, uint64_t key) { check(memory, bytes, key, 1); }
+static void read_some(void *memory, uint64_t bytes, uint64_t key) {
+    check(memory, bytes, key, 8191);
+}
+
+static void increment(void *memory, uint64_t bytes, uint64_t key) {
+    read_all(memory, bytes, key);
+    for (uint64_t i = 0; i < bytes / WORD; i++) ((uint64_t *)memory)[i]++;
+}
+
+bool gpu_model_create(gpu_model *model, const char *folder) {
+    (void)snprintf(model->path, sizeof model->path, "%s/gpu-model-XXXXXX", folder);
+    int fd = mkstemp(model->path);
+    uint64_t *words = malloc(model->weight_bytes);
+    bool ok = fd >= 0 && words;
+    model->total_bytes = 0;
+    for (size_t w = 0; ok && w < model->count; w++) {
+        uint64_t bytes = model->weight_bytes;
+        if (model->uneven) bytes -= noria_round_down(bytes / 8 * (w % 5), WORD) + WORD * (w + 1);
+        uint64_t offset = HEADER_BYTES + model->total_bytes;
+        model->weights[w].offset = offset;
+        model->weights[w].bytes = bytes;
+        model->weights[w].key = (uint64_t)(w + 1) << 32;
+        for (uint64_t i = 0; i < bytes / WORD; i++) words[i] = word_at(model->weights[w].key, i);
+        ok = pwrite(fd, words, bytes, (off_t)offset) == (ssize_t)bytes;
+        model->total_bytes += bytes;
+    }
+    ok = ok && fdatasync(fd) == 0 && posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED) == 0;
+    free(words);
+    if (fd >= 0) close(fd);
+    return ok;
+}
+
+void gpu_model_delete(gpu_model *model) { unlink(model->path); }
+
+noria_status gpu_model_open(gpu_model *model, const noria_config *config, noria_error *err) {
+    atomic_store(&kernels, 0);
+    atomic_store(&wrong_kernels, 0);
+    model->rt = NULL;
+    uint32_t source;
+    NORIA_TRY(noria_runtime_open(config, &model->rt, err));
+    NORIA_TRY(noria_source_open(model->rt, model->path, &source, err));
+    for (size_t w = 0; w < model->count; w++) {
+        noria_range range = {source, model->weights[w].offset, model->weights[w].bytes};
+        NORIA_INIT(noria_weight_desc, desc);
+        desc.name = "weight";
+        desc.ranges = &range;
+        desc.range_count = 1;
+        model->weights[w].key = (uint64_t)(w + 1) << 32;
+        NORIA_TRY(noria_weight_add(model->rt, &desc, &model->weights[w].id, err));
+    }
+    return noria_runtime_plan(model->rt, err);
+}
+
+static noria_status run(gpu_model *model, size_t index, void *stream, bool writes,
+                        noria_error *err) {
+    noria_request request = {.weight = model->weights[index].id,
+                             .flags = writes ? NORIA_REQUEST_WRITE : 0};
+    NORIA_INIT(noria_lease_options, options);
+    options.stream = stream;
+    noria_view view;
+    noria_lease *lease;
+    NORIA_TRY(noria_lease_acquire(model->rt, &request, 1, &options, &view, &lease, err));
+    fake_cuda_kernel kernel = {.address = view.data,
+                               .bytes = view.bytes,
+                               .writes = writes,
+                               .duration_ns = model->kernel_ns,
+                               .run = model->glance ? read_some : read_all,
+                               .tag = model->weights[index].key};
+    if (writes) {
+        kernel.run = increment;
+        model->weights[index].key++;
+    }
+    fake_cuda_launch(stream, &kernel);
+    return noria_lease_release(lease, err);
+}
+
+noria_status gpu_model_use(gpu_model *model, size_t index, void *stream, noria_error *err) {
+    return run(model, index, stream, false, err);
+}
+
+noria_status gpu_model_edit(gpu_model *model, size_t index, void *stream, noria_error *err) {
+    return run(model, index, stream, true, err);
+}
+
+noria_status gpu_model_step(gpu_model *model, void *stream, noria_error *err) {
+    for (size_t w = 0; w < model->count; w++) NORIA_TRY(gpu_model_use(model, w, stream, err));
+    return NORIA_OK;
+}
+
+bool gpu_model_reads_back(gpu_model *model) {
+    uint64_t *words = malloc(model->weight_bytes);
+    bool ok = words != NULL;
+    for (size_t w = 0; ok && w < model->count; w++) {
+        uint64_t bytes = model->weights[w].bytes;
+        ok =
+            noria_weight_read(model->rt, model->weights[w].id, 0, bytes, words, NULL) == NORIA_OK &&
+            holds(words, bytes, model->weights[w].key, 1);
+    }
+    free(words);
+    return ok;
+}

@@ -87,6 +87,10 @@ static void strike(noria_lender *lender, loan *lent) {
     free(lent);
 }
 
+static void strike_all(noria_lender *lender, uint64_t start, uint64_t end) {
+    for (loan *lent; (lent = first_loan(lender, start, end));) strike(lender, lent);
+}
+
 /* ---- Ending loans --------------------------------------------------------------------------- */
 
 /* Fresh, ordinary memory: at `place`, or anywhere if that is NULL. NULL if there is none. */
@@ -170,6 +174,12 @@ void noria_lender_recall(noria_lender *lender, void *start, uint64_t bytes) {
     pthread_mutex_unlock(&lender->lock);
 }
 
+void noria_lender_forget(noria_lender *lender, void *start, uint64_t bytes) {
+    pthread_mutex_lock(&lender->lock);
+    strike_all(lender, (uintptr_t)start, end_of(start, bytes));
+    pthread_mutex_unlock(&lender->lock);
+}
+
 noria_status noria_lender_copy(noria_lender *lender, void *start, uint64_t bytes,
                                noria_error *err) {
     uint64_t page = noria_host_page_bytes();
@@ -248,7 +258,7 @@ static bool map_loan(noria_lender *lender, noria_file *file, uint64_t offset, ch
     }
     (void)madvise(dst, bytes, MADV_DONTFORK);
     (void)madvise(dst, bytes, MADV_RANDOM); /* no read-ahead into the rest of the file */
-    for (loan *old; (old = first_loan(lender, start, start + bytes));) strike(lender, old);
+    strike_all(lender, start, start + bytes);
     lent->from = from;
     book(lender, lent, start, start + bytes);
     return true;

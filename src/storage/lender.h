@@ -24,9 +24,13 @@ bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, 
                        void *dst);
 
 /* Makes whatever was lent inside this range ordinary memory again, with undefined contents. Call it
- * before the range is filled another way, or freed. Lending over lent pages needs no recall.
+ * before the range is filled another way. Lending over lent pages needs no recall.
  * Loans may be covered in part, and what was not lent is left alone. */
 void noria_lender_recall(noria_lender *lender, void *start, uint64_t bytes);
+
+/* Call it before freeing memory from noria_host_alloc(), which must not be touched again. Unlike a
+ * recall it needs no memory, so it cannot leave a loan behind. */
+void noria_lender_forget(noria_lender *lender, void *start, uint64_t bytes);
 
 /* As noria_lender_recall(), but the contents stay, also for threads that are reading them. Call it
  * before writing to lent pages: a write would be lost if it met their replacement by a copy. */

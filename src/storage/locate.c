@@ -19,14 +19,14 @@
 typedef struct {
     uint64_t start, end, offset, inode;
     char *path;
-    bool looked_up;
-    uint64_t file_bytes; /* once looked up; 0 if `path` does not lead to the mapped file */
 } region;
 
 struct noria_locator {
     region *regions; /* by address */
     size_t count, capacity;
     int pagemap;
+    const region *last;  /* that was asked for, */
+    uint64_t last_bytes; /* and the size of its file */
 };
 
 /* Lines are "start-end rwxp offset device inode path". Through a shared, writable mapping the
@@ -105,14 +105,17 @@ static int compare_address(const void *key, const void *item) {
     return (address >= candidate->end) - (address < candidate->start);
 }
 
-/* Devices are not compared: on btrfs and overlayfs, stat() and the map name different ones. */
-static uint64_t file_bytes(region *mapped) {
+/* 0 if the path does not lead to the mapped file. The caller opens the path when it differs from
+ * the last one, so that is when to look. Devices are not compared: on btrfs and overlayfs, stat()
+ * and the map name different ones. */
+static uint64_t file_bytes(noria_locator *locator, const region *mapped) {
+    if (locator->last == mapped) return locator->last_bytes;
     struct stat status;
-    if (!mapped->looked_up && stat(mapped->path, &status) == 0 && S_ISREG(status.st_mode) &&
-        status.st_ino == mapped->inode && faccessat(AT_FDCWD, mapped->path, R_OK, AT_EACCESS) == 0)
-        mapped->file_bytes = (uint64_t)status.st_size;
-    mapped->looked_up = true;
-    return mapped->file_bytes;
+    bool leads_there = stat(mapped->path, &status) == 0 && S_ISREG(status.st_mode) &&
+                       status.st_ino == mapped->inode;
+    locator->last = mapped;
+    locator->last_bytes = leads_there ? (uint64_t)status.st_size : 0;
+    return locator->last_bytes;
 }
 
 /* A page that was written is the process's own from then on. What cannot be told counts so too. */
@@ -141,7 +144,7 @@ bool noria_locator_find(noria_locator *locator, const void *address, uint64_t by
         bsearch(&start, locator->regions, locator->count, sizeof *mapped, compare_address);
     if (!mapped || bytes > mapped->end - start) return false;
     uint64_t position = mapped->offset + (start - mapped->start);
-    if (position + bytes > file_bytes(mapped) || is_edited(locator->pagemap, start, bytes))
+    if (position + bytes > file_bytes(locator, mapped) || is_edited(locator->pagemap, start, bytes))
         return false;
     *path = mapped->path;
     *offset = position;

@@ -1,4 +1,5 @@
 /* What happens to files and machines under a running model, through the public API. */
+#include <errno.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -107,8 +108,10 @@ static void fail_one_read(model *m) {
     assert_ok(noria_runtime_drain(m->rt, 30000, NULL));
     assert_ok(noria_component_evict(m->rt, m->component, NULL));
     faults_fail(FAULT_READ, 1, false);
-    assert_int_equal(model_try_use(m, WEIGHT_CAST, &err), NORIA_E_SOURCE);
-    assert_says(err, "cannot read " MODEL_FILE);
+    /* Read-ahead may be the one to meet it; then it waits for the call that needs that weight. */
+    assert_int_equal(model_try_step(m, &err), NORIA_E_SOURCE);
+    assert_int_equal(err.native_code, EIO);
+    assert_says(err, "cannot read ");
     go_on(m);
 }
 

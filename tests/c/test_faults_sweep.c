@@ -26,29 +26,26 @@ static void script(sweep_device device) {
     noria_runtime_close(m.rt);
 }
 
-static void sweep_cold_and_cached(sweep_device device, fault_kind kind, uint64_t least) {
-    for (int cached = 0; cached < 2; cached++) {
-        model_write_file(cached);
-        sweep(script, device, kind, least);
-    }
+/* A cached checkpoint makes the most allocations, and a cold one the most reads. */
+static void sweep_both(bool cached, fault_kind kind, uint64_t least) {
+    model_write_file(cached);
+    sweep(script, ON_HOST, kind, least);
+    sweep(script, ON_FAKE_CUDA, kind, least);
 }
 
 static void test_any_allocation_can_fail(void **state) {
     (void)state;
-    sweep_cold_and_cached(ON_HOST, FAULT_ALLOC, 40);
-    sweep(script, ON_FAKE_CUDA, FAULT_ALLOC, 40);
+    sweep_both(true, FAULT_ALLOC, 100);
 }
 
 static void test_any_read_can_fail(void **state) {
     (void)state;
-    sweep_cold_and_cached(ON_HOST, FAULT_READ, 10);
-    sweep(script, ON_FAKE_CUDA, FAULT_READ, 10);
+    sweep_both(false, FAULT_READ, 20);
 }
 
 static void test_any_write_can_fail(void **state) {
     (void)state;
-    sweep_cold_and_cached(ON_HOST, FAULT_WRITE, 5);
-    sweep(script, ON_FAKE_CUDA, FAULT_WRITE, 5);
+    sweep_both(true, FAULT_WRITE, 5);
 }
 
 static void test_any_open_can_fail(void **state) {
@@ -64,7 +61,9 @@ static void test_any_device_call_can_fail(void **state) {
     sweep(script, ON_FAKE_CUDA, FAULT_DEVICE, 50);
 }
 
-int main(void) {
+/* An argument, such as "*read*", chooses tests. */
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         FAULTS_TEST(test_any_allocation_can_fail),  FAULTS_TEST(test_any_read_can_fail),
         FAULTS_TEST(test_any_write_can_fail),       FAULTS_TEST(test_any_open_can_fail),

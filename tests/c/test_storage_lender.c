@@ -273,6 +273,19 @@ static void shuffle_loans(int steps) {
                 disk_matches(slot + i * NORIA_PAGE, (shows[i] - 1) * NORIA_PAGE, NORIA_PAGE, 1));
 }
 
+static void test_memory_can_be_freed_while_none_is_to_be_had(void **state) {
+    (void)state;
+    begin();
+    assert_true(lend_all());
+    faults_fail(FAULT_ALLOC, 1, true);
+    noria_lender_forget(lender, slot, SLOT_BYTES);
+    noria_host_free(slot, SLOT_BYTES);
+    slot = NULL;
+    faults_stop();
+    assert_false(is_leased());
+    end();
+}
+
 static void test_many_overlapping_loans_each_keep_their_bytes(void **state) {
     (void)state;
     begin();
@@ -306,6 +319,7 @@ int main(void) {
         FAULTS_TEST(test_threads_never_see_the_new_bytes_of_a_file_rewritten_under_them),
         FAULTS_TEST(test_a_lease_that_the_kernel_took_away_is_reported_without_sigbus),
         FAULTS_TEST(test_edits_stay_out_of_the_file_and_survive_closing),
+        FAULTS_TEST(test_memory_can_be_freed_while_none_is_to_be_had),
         FAULTS_TEST(test_many_overlapping_loans_each_keep_their_bytes),
         FAULTS_TEST(test_loans_keep_their_bytes_whichever_allocation_fails),
     };

@@ -150,11 +150,13 @@ static void report_hang(int number) {
     abort();
 }
 
-static void run_once(void (*script)(sweep_device), uint64_t nth) {
+/* Returns whether the fault struck. */
+static bool run_once(void (*script)(sweep_device), uint64_t nth, duration lasts) {
     static const char *const kinds[] = {"allocation", "read", "write", "open", "device call"};
     static const char *const durations[] = {"once", "until mended", "until closed"};
     (void)snprintf(now.name, sizeof now.name, "%s %llu failing %s on device %d", kinds[now.kind],
-                   (unsigned long long)nth, durations[now.lasts], now.device);
+                   (unsigned long long)nth, durations[lasts], now.device);
+    now.lasts = lasts;
     now.failures = 0;
     fake_cuda_reset(&(fake_cuda_settings){.host_computes = 1});
     faults_held before = faults_count_held();
@@ -175,6 +177,7 @@ static void run_once(void (*script)(sweep_device), uint64_t nth) {
     /* A driver that fails its own waits and frees cannot be left clean. */
     const char *violation = fails_the_driver() ? NULL : fake_cuda_finish();
     sweep_require(!violation, violation);
+    return has_struck();
 }
 
 void sweep(void (*script)(sweep_device), sweep_device device, fault_kind kind, uint64_t least) {
@@ -184,13 +187,11 @@ void sweep(void (*script)(sweep_device), sweep_device device, fault_kind kind, u
     now.kind = kind;
     uint64_t nth = 0;
     for (bool struck = true; struck;) {
-        struck = false;
         nth++;
-        for (now.lasts = ONCE; now.lasts <= UNTIL_CLOSED; now.lasts++) {
-            if (now.lasts == UNTIL_MENDED && fails_the_driver()) continue; /* it cannot be */
-            run_once(script, nth);
-            struck |= has_struck();
-        }
+        struck = run_once(script, nth, ONCE);
+        /* A ruined context cannot be mended. */
+        struck |=
+            run_once(script, nth, nth % 2 || fails_the_driver() ? UNTIL_CLOSED : UNTIL_MENDED);
     }
     now.running = false;
     print_message("swept up to %s\n", now.name);

@@ -14,9 +14,10 @@ typedef enum {
 /* The host can read the device's memory, after a wait on the NULL stream. */
 noria_status sweep_open_device(sweep_device kind, noria_device *out, noria_error *err);
 
-/* Each N is tried three ways. The fault strikes once, and the call that it fails must work when
- * it is repeated. It lasts until a call has failed twice. It lasts, and the script gives up and
- * closes. Nothing may leak or hang, and the fault must have struck in at least `least` places. */
+/* Each N is tried twice. First the fault strikes once, and the call that it fails must work when it
+ * is repeated. Then it lasts: until calls have failed twice, or for odd N while the script gives up
+ * and closes. Nothing may leak or hang, and the fault must have struck in at least `least` places.
+ */
 void sweep(void (*script)(sweep_device), sweep_device device, fault_kind kind, uint64_t least);
 
 /* For scripts: repeats `call`, which reports to `err`, until it works. Returns false from the

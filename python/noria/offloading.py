@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
-from noria import _core, foreign, marks, policy
+from noria import _core, foreign, marks, policy, stages
 from noria.components import Component, check_names, is_pipeline, named_modules, with_roles
 from noria.context import Context
 from noria.errors import NoriaError
@@ -135,6 +135,8 @@ def offload_homes(target: object, homes: Homes, options: Options) -> Offload:
         _configure(run, ours, components, homes, options, left_out)
         if is_pipeline(target):
             marks.mark(target, run)
+            if id(target) not in run._stage_hooks:
+                run._stage_hooks[id(target)] = stages.watch_last_step(target, components, prefetch)
         return run
 
 

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Self
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from noria import _core, foreign, marks
 from noria.attachment import Attachment
@@ -44,6 +45,7 @@ class Offload:
         self._left_out: dict[str, str] = {}
         self._last_stats: Stats | None = None
         self._stash: Stash | None = None
+        self._stage_hooks: dict[int, list[RemovableHandle]] = {}  # by the id of their pipeline
 
     def __enter__(self) -> Self:
         return self
@@ -220,6 +222,9 @@ class Offload:
         stats = self.stats()
         attachment.release(use_heap=use_heap, before_closing=self._close_stash)
         self._attachment, self._last_stats = None, stats
+        while self._stage_hooks:
+            for hook in self._stage_hooks.popitem()[1]:
+                hook.remove()
         for member in attachment.members.values():
             for module in member.live_modules():
                 marks.unmark(module, self)

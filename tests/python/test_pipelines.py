@@ -117,7 +117,7 @@ def test_vace_blocks_are_read_ahead_from_the_second_step(streamed: Any) -> None:
         return diffusers.WanVACETransformer3DModel(**WAN_TRANSFORMER, vace_layers=[0, 2]).eval()
 
     model, twin = vace(), vace()
-    run = streamed(model)
+    run = streamed(model, share=0.75, lookahead=1)
     video, control = torch.randn(2, 16, 1, 4, 4), torch.randn(2, 96, 1, 4, 4)
     inputs = (video, torch.tensor([3, 5]), torch.randn(2, 4, 64), None, control)
     for module in model.modules():
@@ -181,8 +181,9 @@ def test_the_denoiser_gets_the_memory_while_it_loops(device: str, tmp_path: Path
         assert all(part.load_seconds > 0 for part in run.stats().components.values())
 
 
-def test_the_decoder_is_read_ahead_during_the_last_step(tmp_path: Path) -> None:
-    pipe = build("flux", tmp_path)
+@pytest.mark.parametrize("name", ["stable-diffusion", "flux"])
+def test_the_decoder_is_read_ahead_during_the_last_step(name: str, tmp_path: Path) -> None:
+    pipe = build(name, tmp_path)
     with noria.offload(pipe, **tight(pipe)) as run:
         read: list[int] = []
 
@@ -190,11 +191,11 @@ def test_the_decoder_is_read_ahead_during_the_last_step(tmp_path: Path) -> None:
             run.drain()
             read.append(run.stats().components["vae"].bytes_read)
 
-        pipe.transformer.register_forward_hook(note)
-        for _ in range(3):
+        (pipe.transformer if name == "flux" else pipe.unet).register_forward_hook(note)
+        for steps in (3, 3, 2):  # hinted, then learned, then hinted again
             read.clear()
-            generate(pipe, num_inference_steps=4)
-            assert read[0] == read[1] == read[2] < read[3]
+            generate(pipe, num_inference_steps=steps)
+            assert read[0] == read[-2] < read[-1]
             run.evict()
 
 

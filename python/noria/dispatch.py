@@ -25,6 +25,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Handler = Callable[[Args, Kwargs], Any]
 
+_LINALG = ("cond", "eigvals", "eigvalsh", "matrix_norm", "norm", "pinv", "polar", "svdvals")
 # These never write to an argument, keep one, or return a view of one.
 _DIRECT = frozenset(
     [
@@ -33,6 +34,12 @@ _DIRECT = frozenset(
         functional.linear,
         functional.embedding,
         torch.embedding,
+        # For a subclass, or below autocast, these would choose other algorithms.
+        functional.bilinear,
+        torch.norm,
+        torch.Tensor.norm,
+        torch.nuclear_norm,
+        *(getattr(torch.linalg, name) for name in _LINALG if hasattr(torch.linalg, name)),
         *(
             getattr(owner, name)
             for owner in (torch, torch.Tensor)
@@ -161,6 +168,8 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
     composite = private.composite(operator, device_type)
     if composite is None:
         return otherwise(args, kwargs)
+    if private.tracks_views(operator):
+        return composite(*args, **kwargs)
     with private.dispatch_afresh():
         if private.autocast_enabled() and private.is_autocast(operator, device_type):
             with private.no_autocast():
@@ -374,6 +383,12 @@ def _under_autocast(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
             torch.set_autocast_cache_enabled(caching)
 
 
+def _trilinear(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
+    if private.is_autocast(torch.ops.aten.bilinear.default, args[0].device.type):
+        return leased(args, kwargs)
+    return _under_autocast(leased, args, kwargs)
+
+
 def _set(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
     raise NoriaError("set_() cannot be used with an offloaded weight; assign to its .data instead")
 
@@ -386,6 +401,7 @@ _SPECIAL: dict[str, Callable[[Handler, Args, Kwargs], Any]] = {
     "copy_": _copy_into,
     "set_": _set,
     "_native_multi_head_attention": _under_autocast,
+    "_trilinear": _trilinear,
     "_transformer_encoder_layer_fwd": _under_autocast,
     "is_pinned": lambda *_: False,
     "record_stream": lambda *_: None,  # each lease records its own stream

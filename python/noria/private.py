@@ -135,6 +135,11 @@ def is_autocast(operator: Operator, device_type: str) -> bool:
     return key is not None and bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
 
 
+def tracks_views(operator: Operator) -> bool:
+    """Whether PyTorch links the operator's results to its argument, before any subclass sees it."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), "ADInplaceOrView"))
+
+
 def untraced(function: _F) -> _F:
     """Keep torch.compile out of a function and all that it calls, at no cost for each call."""
     frames = _C._dynamo.eval_frame

@@ -27,7 +27,10 @@ DTYPES = [torch.float32, *([torch.bfloat16, torch.int64, torch.complex64] if EVE
 SHARDS = 8
 
 #: Operators that ghosts refuse, and the words by which they do.
-REFUSED = {}
+REFUSED = {
+    "addbmm": "not resizable",  # in place, where the result is larger than the input
+    "tensor_split": "no address of its own",  # with the indices in a ghost
+}
 #: Their results are uninitialized memory.
 UNDEFINED = re.compile(r"(new_)?empty.*")
 

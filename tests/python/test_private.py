@@ -190,6 +190,8 @@ def test_a_dispatch_can_start_afresh():
 def test_operators_tell_what_they_write_and_what_they_are_made_of():
     assert isinstance(aten.add_.Tensor, private.Operator)
     assert private.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert private.tracks_views(aten.chunk.default)
+    assert not private.tracks_views(aten.reshape.default)
     assert private.composite(aten.mm.default, "cpu") is None
     assert private.composite(aten.reshape.default, "cuda")(torch.ones(4), [2, 2]).shape == (2, 2)
 

@@ -206,8 +206,9 @@ def _index(table: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
     if index is None or found is NotImplemented or index.is_contiguous():
         return found
     # The result's strides follow those of the index.
-    like = torch.empty_like(table, device="meta")[index.to("meta")]
-    return found.new_empty_strided(like.shape, like.stride()).copy_(found)
+    row = math.prod(table.shape[1:])
+    strides = [step * row for step in torch.empty_like(index).stride()]
+    return found.new_empty_strided(found.shape, (*strides, *table.stride()[1:])).copy_(found)
 
 
 def _index_select(table: torch.Tensor, dim: int, index: torch.Tensor) -> Any:

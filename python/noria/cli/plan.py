@@ -16,6 +16,7 @@ from noria.run import Offload
 from noria.text import format_size, printable
 
 _SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4)
+_MOST_TRIES = 8
 
 
 def main(arguments: Namespace) -> int:
@@ -63,7 +64,8 @@ def _costs(run: Offload, read_rate: float, upload_rate: float) -> Iterator[tuple
         else ("ram", now.ram_budget, now.least_ram)
     )
     budgets = {int(size * share): "" for share in _SHARES if size * share > least}
-    budgets |= {size + least: "", least: "the smallest that works", present: "this plan"}
+    budgets[_room_for_all(run, tier, max(size, least))] = "all of it fits"
+    budgets |= {least: "the smallest that works", present: "this plan"}
     yield f"--{tier}", "read", "uploaded" if now.vram_budget else "", "a step", ""
     for budget, remark in sorted(budgets.items()):
         plan = run._preview(**{tier: budget})
@@ -71,3 +73,14 @@ def _costs(run: Offload, read_rate: float, upload_rate: float) -> Iterator[tuple
         uploaded = format_size(plan.step_upload_bytes) if now.vram_budget else ""
         time = f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
         yield format_size(budget), format_size(plan.step_read_bytes), uploaded, time, remark
+
+
+def _room_for_all(run: Offload, tier: str, budget: int) -> int:
+    """Return a budget, from `budget` up, under which a step moves nothing. Padding needs some."""
+    for _ in range(_MOST_TRIES):
+        plan = run._preview(**{tier: budget})
+        moved = plan.step_upload_bytes if tier == "vram" else plan.step_read_bytes
+        if not moved:
+            break
+        budget += moved
+    return budget

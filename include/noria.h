@@ -257,7 +257,8 @@ NORIA_API noria_status noria_source_open(noria_runtime *rt, const char *path, ui
 
 /* Finds the file bytes behind `count` spans of mapped memory. The caller sets ranges[i].bytes.
  * ranges[i].source becomes 0 where the span is not a file's, or has been edited.
- * Ownership: as noria_source_open(). Threads: any. Errors: NORIA_E_INVALID, NORIA_E_NOMEM. */
+ * Ownership: as noria_source_open(). Threads: any.
+ * Errors: NORIA_E_INVALID, NORIA_E_NOMEM, NORIA_E_SOURCE (no descriptors left). */
 NORIA_API noria_status noria_source_locate(noria_runtime *rt, const void *const *addresses,
                                            noria_range *ranges, size_t count, noria_error *err);
 

@@ -102,7 +102,7 @@ static uint64_t window_of_blocks(uint64_t need, const noria_room *room) {
  * that units of mixed sizes leave in a ring. */
 static uint64_t window_for(uint64_t need, const noria_room *room) {
     if (room->depth) return noria_round_up(window_of_blocks(need, room), room->granule_bytes);
-    uint64_t window = noria_max(2 * need, noria_min(3 * need, room->room_bytes / 10));
+    uint64_t window = noria_max(2 * need, noria_min(3 * need, room->room_bytes / 9));
     window = noria_max(window, noria_min(room->room_bytes / 16, room->ample_window_bytes));
     window = noria_round_up(window, room->granule_bytes);
     uint64_t old = room->old_window_bytes;

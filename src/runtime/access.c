@@ -33,7 +33,8 @@ static noria_status copy_out(noria_runtime *rt, noria_weight *weight, uint64_t o
         noria_job_settle(rt, &job);
     }
     free(staging);
-    return job.error.status ? noria_fail_as(err, &job.error) : NORIA_OK;
+    if (job.error.status) return noria_fail_as(err, &job.error);
+    return rt->lender ? noria_lender_check(rt->lender, err) : NORIA_OK;
 }
 
 static noria_status copy_to_spill(noria_runtime *rt, noria_weight *weight, uint64_t spill_offset,

@@ -13,7 +13,7 @@ static void free_segment(noria_runtime *rt, noria_segment *segment) {
         rt->backing.device_bytes -= segment->bytes;
     } else if (segment->ready) {
         if (segment->lent) {
-            noria_lender_recall(rt->lender, segment->buffer, segment->bytes);
+            noria_lender_forget(rt->lender, segment->buffer, segment->bytes);
             rt->backing.lent_bytes -= segment->bytes;
         }
         rt->backing.host_bytes -= segment->bytes;
@@ -26,7 +26,7 @@ static void free_segment(noria_runtime *rt, noria_segment *segment) {
     free(segment);
 }
 
-static void sweep(noria_runtime *rt) {
+void noria_backing_free(noria_runtime *rt) {
     noria_segment *doomed[2];
     pthread_mutex_lock(&rt->lock);
     for (int tier = 0; tier < 2; tier++) {
@@ -49,7 +49,7 @@ static void sweep(noria_runtime *rt) {
 
 void noria_backing_sweep(noria_runtime *rt) {
     pthread_mutex_lock(&rt->backing.lock);
-    sweep(rt);
+    noria_backing_free(rt);
     pthread_mutex_unlock(&rt->backing.lock);
 }
 
@@ -58,8 +58,7 @@ static void warn_unpinned(noria_runtime *rt) {
     (void)snprintf(rt->warning, sizeof rt->warning,
                    "pinning was refused after %s; the other weights reach the device through a "
                    "staging ring, which costs one more copy in host memory for each upload and can "
-                   "halve its speed. Raise the limit on locked memory, or set pinned to that size "
-                   "to silence this",
+                   "halve its speed. Set pinned to no more than that to silence this",
                    noria_size_text(rt->backing.pinned_bytes).text);
     pthread_mutex_unlock(&rt->lock);
 }
@@ -99,7 +98,7 @@ noria_status noria_backing_ensure(noria_runtime *rt, noria_segment *segment, nor
     noria_status status = NORIA_OK;
     pthread_mutex_lock(&rt->backing.lock);
     if (!segment->ready) {
-        sweep(rt);
+        noria_backing_free(rt);
         status = allocate(rt, segment, err);
         if (status != NORIA_OK) err->tier = segment->tier;
         segment->ready = status == NORIA_OK;

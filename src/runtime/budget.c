@@ -145,6 +145,7 @@ static noria_status end_adjusting(noria_runtime *rt, noria_status status) {
     pthread_cond_broadcast(&rt->changed);
     pthread_mutex_unlock(&rt->lock);
     noria_backing_sweep(rt);
+    noria_spill_trim(rt->spill);
     return status;
 }
 

@@ -154,6 +154,10 @@ void noria_job_issued(noria_runtime *rt, noria_job *job);
 noria_status noria_backing_ensure(noria_runtime *rt, noria_segment *segment, noria_error *err);
 /* Frees the segments that are no longer charged. */
 void noria_backing_sweep(noria_runtime *rt);
+/* The same, without waiting for other threads' turns: for a closed runtime, which allocates no
+ * more. A release may hold a lock that a device's entry, called by another thread, is waiting for.
+ */
+void noria_backing_free(noria_runtime *rt);
 
 /* ---- fences.c, stalls.c (unlocked; they do nothing on a synchronous device) ---- */
 

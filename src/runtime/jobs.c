@@ -4,6 +4,10 @@
 /* Large enough to hide a system call or a launch, small enough to wait for. */
 #define CHUNK_BYTES (4 * NORIA_MIB)
 
+/* From pinned memory: about a millisecond of PCIe, against the 100 us that a worker takes to wake.
+ */
+#define UPLOAD_BYTES (32 * NORIA_MIB)
+
 /* A shorter run is not worth the extra reads that its ragged edges take. */
 #define LEAST_DIRECT_BYTES (64 * NORIA_KIB)
 
@@ -115,6 +119,7 @@ static uint64_t job_bytes(noria_job *job, uint64_t position, uint64_t run) {
     job->direct = job->from.kind == AT_HOST && job->spill.kind;
     bool unstaged = job->direct || (job->from.kind == AT_HOST && !job->spill.kind);
     uint64_t most = unstaged ? CHUNK_BYTES : staged_bytes(job);
+    if (unstaged && job->device.kind) most = UPLOAD_BYTES;
     if (job->spill.kind) most = noria_round_down(most, NORIA_PAGE) - job->spill.offset % NORIA_PAGE;
     return noria_min(run, most);
 }

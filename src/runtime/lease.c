@@ -24,10 +24,11 @@ noria_status noria_request_check(noria_runtime *rt, const noria_request *request
     return NORIA_OK;
 }
 
-/* What serves a request: the weight, one of its lasting parts, or NULL for rows to be gathered. */
+/* What serves a request: the weight, one of its lasting parts, or NULL for rows to be gathered.
+ * Beside other requests, a whole that happens to be there could make the lease too large. */
 static noria_weight *server_of(noria_runtime *rt, noria_weight *weight,
-                               const noria_request *request) {
-    if (!request->rows || noria_top_slot(rt, weight->unit)->valid) return weight;
+                               const noria_request *request, bool alone) {
+    if (!request->rows || (alone && noria_top_slot(rt, weight->unit)->valid)) return weight;
     if (!weight->experts || request->row_count > 1) return NULL;
     noria_unit *part = weight->experts[request->rows[0]];
     if (part->stale) noria_part_outdate(rt, part);
@@ -40,17 +41,18 @@ static noria_status check_ready(noria_runtime *rt, const noria_request *requests
     for (size_t i = 0; i < count; i++) {
         noria_weight *weight;
         NORIA_TRY(noria_request_check(rt, &requests[i], &weight, err));
-        weight = server_of(rt, weight, &requests[i]);
+        weight = server_of(rt, weight, &requests[i], count == 1);
         ready = ready && weight && noria_top_slot(rt, weight->unit)->valid &&
                 !(requests[i].flags & NORIA_REQUEST_WRITE && rt->lender);
     }
     return ready ? NORIA_OK : noria_fail(err, NORIA_E_BUSY, "the weights are not there yet");
 }
 
-static noria_status add_entry(noria_lease *lease, const noria_request *request, noria_error *err) {
+static noria_status add_entry(noria_lease *lease, const noria_request *request, bool alone,
+                              noria_error *err) {
     noria_weight *weight;
     NORIA_TRY(noria_request_check(lease->rt, request, &weight, err));
-    noria_weight *server = server_of(lease->rt, weight, request);
+    noria_weight *server = server_of(lease->rt, weight, request, alone);
     if (!server) {
         noria_unit *part = noria_part_new(lease->rt, weight, request->rows, request->row_count);
         if (!part) return noria_fail_nomem(err);
@@ -98,7 +100,7 @@ noria_status noria_lease_begin(noria_runtime *rt, const noria_request *requests,
     noria_list_put_last(&rt->leases, &lease->link);
     rt->lease_count++;
     for (size_t i = 0; i < count; i++) {
-        noria_status status = add_entry(lease, &requests[i], err);
+        noria_status status = add_entry(lease, &requests[i], count == 1, err);
         if (status == NORIA_OK) continue;
         noria_lease_end(lease, 0);
         return status;

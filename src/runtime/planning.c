@@ -282,7 +282,7 @@ uint64_t noria_least_room(const noria_runtime *rt, noria_tier tier, const noria_
             resident += noria_round_up(bytes, rt->pools[tier].granule_bytes);
             continue;
         }
-        if (noria_used_by_rows(unit))
+        if (noria_meant_for_rows(unit))
             bytes = noria_min(bytes, unit->weights->row_bytes + NORIA_PAGE);
         if (bytes > most) *largest = unit;
         most = noria_max(most, bytes);

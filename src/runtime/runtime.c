@@ -100,7 +100,7 @@ static void destroy(noria_runtime *rt) {
 void noria_let_go(noria_runtime *rt) {
     if (rt->closed && (rt->pools[0].doomed || rt->pools[1].doomed)) {
         pthread_mutex_unlock(&rt->lock);
-        noria_backing_sweep(rt);
+        noria_backing_free(rt);
         pthread_mutex_lock(&rt->lock);
     }
     bool last = --rt->holders == 0;

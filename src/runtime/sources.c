@@ -1,4 +1,6 @@
 /* The checkpoint files that a runtime reads from. */
+#include <errno.h>
+
 #include "runtime/internal.h"
 #include "storage/locate.h"
 
@@ -29,6 +31,18 @@ noria_status noria_source_open(noria_runtime *rt, const char *path, uint32_t *so
     return status;
 }
 
+/* A file that cannot be opened is no home, and its bytes are still in memory. But a lack of
+ * descriptors or memory must not quietly send a whole model to the spill file. */
+static noria_status open_located(noria_runtime *rt, const char *path, uint32_t *source,
+                                 noria_error *err) {
+    noria_error cause;
+    if (noria_source_open(rt, path, source, &cause) == NORIA_OK) return NORIA_OK;
+    *source = 0;
+    bool ours = cause.status != NORIA_E_SOURCE || cause.native_code == EMFILE ||
+                cause.native_code == ENFILE;
+    return ours ? noria_fail_as(err, &cause) : NORIA_OK;
+}
+
 noria_status noria_source_locate(noria_runtime *rt, const void *const *addresses,
                                  noria_range *ranges, size_t count, noria_error *err) {
     if (!rt || (count && (!addresses || !ranges)))
@@ -37,16 +51,16 @@ noria_status noria_source_locate(noria_runtime *rt, const void *const *addresses
     NORIA_TRY(noria_locator_open(&locator, err));
     const char *last_path = NULL;
     uint32_t source = 0;
-    for (size_t i = 0; i < count; i++) {
+    noria_status status = NORIA_OK;
+    for (size_t i = 0; i < count && status == NORIA_OK; i++) {
         const char *path;
         ranges[i].source = 0;
         if (!noria_locator_find(locator, addresses[i], ranges[i].bytes, &path, &ranges[i].offset))
             continue;
-        /* A file that cannot be opened is no home; the bytes are still in memory. */
-        if (path != last_path && noria_source_open(rt, path, &source, NULL) != NORIA_OK) source = 0;
+        if (path != last_path) status = open_located(rt, path, &source, err);
         last_path = path;
         ranges[i].source = source;
     }
     noria_locator_close(locator);
-    return NORIA_OK;
+    return status;
 }

@@ -310,10 +310,14 @@ static inline bool noria_is_gathered(const noria_unit *unit) {
     return noria_is_part(unit) && !unit->living;
 }
 
+static inline bool noria_meant_for_rows(const noria_unit *unit) {
+    return unit->weights == unit->last_weight &&
+           (unit->weights->flags & (NORIA_WEIGHT_TABLE | NORIA_WEIGHT_EXPERTS));
+}
+
 /* Tables and experts are used by rows, as the data says, unless they have been seen used whole. */
 static inline bool noria_used_by_rows(const noria_unit *unit) {
-    return unit->weights == unit->last_weight && !unit->first_use &&
-           (unit->weights->flags & (NORIA_WEIGHT_TABLE | NORIA_WEIGHT_EXPERTS));
+    return !unit->first_use && noria_meant_for_rows(unit);
 }
 
 /* Adds to a figure of a component and to the total. */

@@ -1,7 +1,9 @@
 /* Records a timeline, and writes it as Chrome trace JSON, which Perfetto opens. */
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "runtime/internal.h"
 
@@ -133,9 +135,12 @@ static noria_status start(noria_runtime *rt, const char *path, noria_error *err)
                               "%s is a checkpoint in use; give the trace another path", path);
     noria_trace *trace = calloc(1, sizeof *trace);
     if (!trace) return noria_fail_nomem(err);
-    trace->file = fopen(path, "we");
+    /* A FIFO without a reader must fail rather than block. */
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_CLOEXEC, 0666);
+    trace->file = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     if (!trace->file) {
         int code = errno;
+        if (descriptor >= 0) close(descriptor);
         free(trace);
         return noria_fail_native(err, NORIA_E_SPILL, code,
                                  "cannot write the trace to %s: %s; give it another path", path,

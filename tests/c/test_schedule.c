@@ -119,7 +119,8 @@ static void test_a_plain_cycle_comes_within_five_percent_of_the_floor(void **sta
     (void)state;
     for (uint64_t seed = 1; seed <= 60; seed++) {
         double ratio = ratio_to_floor(seed);
-        if (ratio > 1.05 || ratio < 0.99) fail_msg("seed %d: %.3f times the floor", (int)seed, ratio);
+        if (ratio > 1.05 || ratio < 0.99)
+            fail_msg("seed %d: %.3f times the floor", (int)seed, ratio);
     }
 }
 
@@ -171,7 +172,7 @@ static void test_an_auxiliary_part_is_never_kept_at_the_main_one_s_expense(void 
 static void test_a_new_order_is_read_ahead_within_two_steps(void **state) {
     (void)state;
     bench b;
-    bench_open(&b, 0, 100 * NORIA_MIB);
+    bench_open(&b, 0, 110 * NORIA_MIB);
     for (int i = 0; i < 100; i++) bench_add(&b, 4 * NORIA_MIB, 0);
     for (int step = 0; step < 3; step++) use_range(&b, 1, 100);
     for (int step = 0; step < 2; step++) use_range(&b, 100, 1);
@@ -184,7 +185,7 @@ static void test_a_new_order_is_read_ahead_within_two_steps(void **state) {
 static void test_steps_that_alternately_skip_blocks_are_foreseen(void **state) {
     (void)state;
     bench b;
-    bench_open(&b, 0, 100 * NORIA_MIB);
+    bench_open(&b, 0, 110 * NORIA_MIB);
     for (int i = 0; i < 100; i++) bench_add(&b, 4 * NORIA_MIB, 0);
     uint64_t misses = 0;
     uint64_t read = 0;
@@ -197,14 +198,14 @@ static void test_steps_that_alternately_skip_blocks_are_foreseen(void **state) {
     }
     assert_int_equal(totals(&b)->misses, misses);
     /* The blocks that run in both steps are the ones kept. */
-    assert_true(totals(&b)->bytes_read - read <= (400 - 85) * NORIA_MIB);
+    assert_true(totals(&b)->bytes_read - read <= (400 - 110 * 85 / 100) * NORIA_MIB);
     bench_close(&b);
 }
 
 static void test_backward_starts_with_what_forward_left_in_the_window(void **state) {
     (void)state;
     bench b;
-    bench_open(&b, 0, 100 * NORIA_MIB);
+    bench_open(&b, 0, 110 * NORIA_MIB);
     for (int i = 0; i < 100; i++) bench_add(&b, 4 * NORIA_MIB, 0);
     uint64_t read = 0;
     uint64_t misses = 0;
@@ -213,7 +214,7 @@ static void test_backward_starts_with_what_forward_left_in_the_window(void **sta
         read = read_by(&b, 1, 100) + read_by(&b, 100, 1);
     }
     assert_int_equal(totals(&b)->misses, misses);
-    assert_true(read <= NORIA_MIB * 2 * (400 - 96));
+    assert_true(read <= NORIA_MIB * 2 * (400 - 108));
     bench_close(&b);
 }
 

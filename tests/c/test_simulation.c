@@ -170,7 +170,8 @@ static void simulate(uint64_t seed) {
     w.write_percent = dice_chance(&w.dice, 40) ? 10 : 0;
     pthread_mutex_lock(&rt->lock);
     play(&w);
-    require(&w, !rt->open_moves && !rt->lease_count && !rt->starved_count, "something is left over");
+    require(&w, !rt->open_moves && !rt->lease_count && !rt->starved_count,
+            "something is left over");
     pthread_mutex_unlock(&rt->lock);
     require(&w, model_reads_back(&w.model), "an edit is lost");
     model_close(&w.model);

@@ -64,7 +64,8 @@ static void add_weight(model *m, uint64_t *dice, uint32_t source_id, uint64_t sc
         desc.stored = dice_chance(dice, 50) ? NORIA_DTYPE_BF16 : NORIA_DTYPE_F32;
         desc.served = desc.stored == NORIA_DTYPE_F32 ? NORIA_DTYPE_BF16 : NORIA_DTYPE_F32;
     }
-    uint64_t stored_bytes = rows * row_elements * (desc.stored ? noria_dtype_bytes(desc.stored) : 4);
+    uint64_t stored_bytes =
+        rows * row_elements * (desc.stored ? noria_dtype_bytes(desc.stored) : 4);
     w->row_bytes = row_elements * (desc.served ? noria_dtype_bytes(desc.served) : 4);
     w->bytes = rows * w->row_bytes;
     noria_range ranges[3];
@@ -89,7 +90,8 @@ static void add_weight(model *m, uint64_t *dice, uint32_t source_id, uint64_t sc
     desc.align_bytes = w->align_bytes = dice_chance(dice, 20) ? 64 : 4;
     desc.component = m->components[m->count >= 8];
     desc.block = dice_chance(dice, 80) ? 1 + (uint32_t)m->count / 3 : 0;
-    if (m->count % 8 && !w->flags && !w[-1].flags && dice_chance(dice, 15)) desc.unit_with = w[-1].id;
+    if (m->count % 8 && !w->flags && !w[-1].flags && dice_chance(dice, 15))
+        desc.unit_with = w[-1].id;
     assert_ok(noria_weight_add(m->rt, &desc, &w->id, NULL));
     m->total_bytes += w->bytes + NORIA_PAGE;
     m->count++;

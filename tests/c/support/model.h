@@ -52,7 +52,8 @@ void model_close(model *m);
 /* A budget from the least that works to more than the whole model. */
 uint64_t model_pick_budget(const model *m, uint64_t *dice, noria_tier tier);
 
-/* Mostly the next weight of the cycle at *place; sometimes a jump, more weights, rows or a write. */
+/* Mostly the next weight of the cycle at *place; sometimes a jump, more weights, rows or a write.
+ */
 void model_pick(model *m, uint64_t *dice, size_t *place, unsigned write_percent, model_use *use);
 
 /* Whether the views hold the true bytes, rightly aligned. */

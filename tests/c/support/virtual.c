@@ -16,15 +16,18 @@ static void hand_out(virtual_machine *m) {
         bool disk = job->from.kind == AT_FILE || job->from.kind == AT_SPILL || job->spill.kind;
         m->workers[i].busy = true;
         m->workers[i].linked = !job->device.kind && job->from.kind != AT_DEVICE;
-        m->workers[i].due = disk ? serve(&m->disk_free, m->now, job->stored_bytes, m->disk_rate) : m->now;
-        if (m->dice) m->workers[i].due += (double)dice_below(m->dice, 4 * job->bytes) / m->disk_rate;
+        m->workers[i].due =
+            disk ? serve(&m->disk_free, m->now, job->stored_bytes, m->disk_rate) : m->now;
+        if (m->dice)
+            m->workers[i].due += (double)dice_below(m->dice, 4 * job->bytes) / m->disk_rate;
         i = (size_t)-1; /* taking a job can queue work for another lane */
     }
 }
 
 static void run(virtual_machine *m, noria_job *job) {
     if (dice_chance(m->dice, m->fault_percent)) {
-        noria_describe(&job->error, job->spill.kind ? NORIA_E_SPILL : NORIA_E_SOURCE, 0, "injected");
+        noria_describe(&job->error, job->spill.kind ? NORIA_E_SPILL : NORIA_E_SOURCE, 0,
+                       "injected");
         return;
     }
     pthread_mutex_unlock(&m->rt->lock);
@@ -37,7 +40,8 @@ bool virtual_step(virtual_machine *m, double deadline) {
         hand_out(m);
         size_t next = MOST_WORKERS;
         for (size_t i = 0; i < m->rt->worker_count; i++)
-            if (m->workers[i].busy && (next == MOST_WORKERS || m->workers[i].due < m->workers[next].due))
+            if (m->workers[i].busy &&
+                (next == MOST_WORKERS || m->workers[i].due < m->workers[next].due))
                 next = i;
         if (next == MOST_WORKERS || m->workers[next].due > deadline) {
             if (!isinf(deadline) && deadline > m->now) m->now = deadline;

@@ -200,7 +200,9 @@ class Attachment:
                 _set(member, "plain_count", counts[name], changes)
             self.runtime.plan()
         except BudgetError as error:
-            raise BudgetError(f"{error}{self._other_fix(error)}", error.needed, error.tier) from None
+            raise BudgetError(
+                f"{error}{self._other_fix(error)}", error.needed, error.tier
+            ) from None
 
     def _reserve(self, component: int, nbytes: int, changes: Changes) -> None:
         if nbytes:
@@ -217,9 +219,22 @@ class Attachment:
             return f", or do not keep {listed(resident)} resident"
         return "" if self.options.granularity == "tensor" else ", or pass granularity='tensor'"
 
-    def release(self, *, use_heap: bool, before_closing: Callable[[], None]) -> None:
+    def release(
+        self,
+        is_foreign: Callable[[nn.Module], bool],
+        *,
+        use_heap: bool,
+        before_closing: Callable[[], None],
+    ) -> None:
         """Make every tensor a plain CPU one and close the runtime, or raise and change nothing."""
-        modules = [module for member in self.members.values() for module in member.live_modules()]
+        seen: set[nn.Module] = set()
+        modules = [
+            module  # perhaps added since, or no longer under the root
+            for member in self.members.values()
+            for known in member.live_modules()
+            for _, module in known.named_modules(seen)
+            if not is_foreign(module)
+        ]
         with torch.inference_mode(False), torch.no_grad(), Changes() as changes:
             self._remove_hooks()
             changes.on_failure(self._install_hooks)

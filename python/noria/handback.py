@@ -22,11 +22,9 @@ _MOST_MAPPINGS = 30_000
 def hand_back(
     context: Context, modules: Iterable[nn.Module], changes: Changes, *, use_heap: bool
 ) -> Leaving:
-    """Swap the tensors of `modules`, and of any added to them since. The caller commits."""
+    """Swap the tensors of `modules`. The caller commits the result, which closes the runtime."""
     survey = Survey()
-    seen: set[nn.Module] = set()
-    for module in modules:
-        survey.add("", module.named_modules(seen))
+    survey.add("", (("", module) for module in modules))
     mapped = _to_map(context, _core.machine()["available_bytes"] // 2 if use_heap else 0)
     leaving = context.prepare_close(mapped=lambda weight: weight.id in mapped)
     on_device = []

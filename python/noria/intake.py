@@ -46,7 +46,9 @@ class Intake:
     def has_file(self, region: Region) -> bool:
         return region in self._ranges
 
-    def add(self, region: Region, *, unit_with: Weight | None, component: int, block: int) -> Weight:
+    def add(
+        self, region: Region, *, unit_with: Weight | None, component: int, block: int
+    ) -> Weight:
         """Register a region as a weight. Nothing about the model changes yet."""
         home: dict[str, Any]
         nbytes = region.nbytes

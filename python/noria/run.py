@@ -21,6 +21,7 @@ from noria.homes import Homes
 from noria.options import Options, parse_budget
 from noria.plan import Plan, plan_of
 from noria.stats import Stats, from_runtime
+from noria.text import format_size
 
 if TYPE_CHECKING:
     from noria.devices import Backend
@@ -220,7 +221,7 @@ class Offload:
     def _detach(self, *, use_heap: bool) -> None:
         attachment = self._open
         stats = self.stats()
-        attachment.release(use_heap=use_heap, before_closing=self._close_stash)
+        attachment.release(self._is_foreign, use_heap=use_heap, before_closing=self._close_stash)
         self._attachment, self._last_stats = None, stats
         while self._stage_hooks:
             for hook in self._stage_hooks.popitem()[1]:
@@ -237,4 +238,7 @@ class Offload:
 
     def _log_placements(self) -> None:
         if _log.isEnabledFor(logging.INFO):
-            _log.info("offloaded %s", self.plan().one_line())
+            line = self.plan().one_line()
+            if spilled := self.stats().bytes_spilled:
+                line += f"; {format_size(spilled)} that no checkpoint holds went to the spill file"
+            _log.info("offloaded %s", line)

@@ -16,7 +16,9 @@ from noria.components import Component
 class _LastStep:
     """A denoiser's pre-hook. A wrong guess costs a little time, so it asks nothing of the GPU."""
 
-    def __init__(self, pipe: object, decoders: Sequence[nn.Module], hint: Callable[..., None]) -> None:
+    def __init__(
+        self, pipe: object, decoders: Sequence[nn.Module], hint: Callable[..., None]
+    ) -> None:
         self._pipe = weakref.ref(pipe)
         self._decoders = [weakref.ref(decoder) for decoder in decoders]
         self._hint = hint

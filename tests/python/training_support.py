@@ -79,9 +79,11 @@ def take_gradients(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return gradients
 
 
-def llama() -> Any:
+def llama(layers: int = 4) -> Any:
     """Large enough that its activations are worth parking."""
-    return ZOO["llama"].build(hidden_size=128, intermediate_size=256, use_cache=False)
+    return ZOO["llama"].build(
+        hidden_size=128, intermediate_size=256, num_hidden_layers=layers, use_cache=False
+    )
 
 
 def checkpointed(model: Any, kind: str | None) -> Any:

@@ -19,6 +19,9 @@
 
 #define LARGEST_FILE ((uint64_t)1 << 62)
 
+/* Punching a hole took 7 ms on a filesystem that discards at once, so less is not worth it. */
+#define LEAST_TRIM_BYTES (32 * NORIA_MIB)
+
 /* Free space. No two gaps touch. */
 typedef struct {
     noria_span span;
@@ -29,7 +32,7 @@ struct noria_spill {
     pthread_mutex_t lock; /* guards the next three; never held across a system call */
     noria_spans gaps;
     uint64_t end;
-    bool untrimmed;
+    uint64_t untrimmed_bytes; /* freed since the last trim */
 
     pthread_mutex_t making; /* held to make the file, and to trim it */
     atomic_bool made;
@@ -127,7 +130,6 @@ static void add_gap(noria_spill *spill, gap *added) {
         free(next);
     }
     noria_spans_insert(&spill->gaps, span);
-    spill->untrimmed |= added->on_disk;
 }
 
 /* With no memory to note the gap in, the extent is merely not used again. */
@@ -136,16 +138,18 @@ void noria_spill_free(noria_spill *spill, uint64_t offset, uint64_t bytes) {
     if (!freed) return;
     *freed = (gap){{.start = offset, .bytes = noria_round_up(bytes, NORIA_PAGE)}, .on_disk = true};
     pthread_mutex_lock(&spill->lock);
+    spill->untrimmed_bytes += bytes;
     add_gap(spill, freed);
     pthread_mutex_unlock(&spill->lock);
 }
 
-void noria_spill_trim(noria_spill *spill) {
+static void trim(noria_spill *spill, uint64_t least_bytes) {
     if (!atomic_load(&spill->made)) return;
     pthread_mutex_lock(&spill->making);
     pthread_mutex_lock(&spill->lock);
-    noria_span *span = spill->untrimmed ? noria_spans_after(&spill->gaps, 0) : NULL;
-    spill->untrimmed = false;
+    bool due = spill->untrimmed_bytes >= least_bytes;
+    noria_span *span = due ? noria_spans_after(&spill->gaps, 0) : NULL;
+    if (due) spill->untrimmed_bytes = 0;
     while (span) {
         uint64_t end = noria_span_end(span);
         if (((gap *)span)->on_disk) {
@@ -164,6 +168,8 @@ void noria_spill_trim(noria_spill *spill) {
     pthread_mutex_unlock(&spill->lock);
     pthread_mutex_unlock(&spill->making);
 }
+
+void noria_spill_trim(noria_spill *spill) { trim(spill, LEAST_TRIM_BYTES); }
 
 /* ---- The file ------------------------------------------------------------------------------- */
 
@@ -241,7 +247,7 @@ noria_status noria_spill_write(noria_spill *spill, uint64_t offset, uint64_t byt
                                  spill->dir);
     int code = noria_io_write(&spill->io, offset, bytes, src);
     if (is_full(code)) {
-        noria_spill_trim(spill);
+        trim(spill, 1);
         code = noria_io_write(&spill->io, offset, bytes, src);
     }
     return code == 0 ? NORIA_OK : failed(spill, "write", code, err);

@@ -20,7 +20,7 @@ void noria_spill_free(noria_spill *spill, uint64_t offset, uint64_t bytes);
 
 /* Gives the disk space of freed extents back. It may block, and writing to space that was given
  * back is slower than reusing it, so call it outside locks, when the space will not be needed
- * again soon. It costs nothing if nothing was freed. */
+ * again soon. It does nothing until 32 MiB have been freed; a full disk trims by itself. */
 void noria_spill_trim(noria_spill *spill);
 
 noria_status noria_spill_write(noria_spill *spill, uint64_t offset, uint64_t bytes, const void *src,

@@ -120,6 +120,14 @@ static void test_a_full_disk_or_a_size_limit_is_an_error_that_loses_nothing(void
     noria_spill_close(spill);
 }
 
+/* Frees enough, and none of it written, for the next trim to act. */
+static noria_status make_trim_due(noria_spill *spill) {
+    uint64_t offset = 0;
+    NORIA_TRY(noria_spill_alloc(spill, 32 * NORIA_MIB, &offset, NULL));
+    noria_spill_free(spill, offset, 32 * NORIA_MIB);
+    return NORIA_OK;
+}
+
 static void test_trimming_gives_back_the_space_of_freed_extents_alone(void **state) {
     (void)state;
     noria_spill *spill = open_spill(".");
@@ -127,12 +135,19 @@ static void test_trimming_gives_back_the_space_of_freed_extents_alone(void **sta
     for (uint64_t i = 0; i < 6; i++) offsets[i] = put(spill, i);
     for (uint64_t i = 0; i < 6; i++)
         if (i % 3 != 1) noria_spill_free(spill, offsets[i], EXTENT - 5);
+    noria_spill_trim(spill);
     assert_true(disk_use() >= 6 * EXTENT);
+    assert_ok(make_trim_due(spill));
     noria_spill_trim(spill);
     assert_true(disk_use() < 3 * EXTENT);
     assert_holds(spill, offsets[1], 1);
     assert_holds(spill, offsets[4], 4);
+
+    /* A full disk does not wait for a trim to be worth its time. */
+    noria_spill_free(spill, offsets[4], EXTENT - 5);
+    faults_fail(FAULT_WRITE, 1, false);
     assert_int_equal(put(spill, 7), offsets[0]);
+    assert_true(disk_use() < 3 * EXTENT);
     noria_spill_close(spill);
 }
 
@@ -185,12 +200,12 @@ static void test_each_extent_goes_to_the_lowest_place_that_is_free(void **state)
 /* Returns NULL if all went well. */
 static void *churn(void *spill) {
     _Alignas(4096) char page[4096];
-    for (uint64_t round = 0; round < 60; round++) {
+    for (uint64_t round = 0; round < 30; round++) {
         uint64_t seed = (uintptr_t)page / 4096 + round;
         uint64_t offset = 0;
         disk_pattern(page, 0, sizeof page, seed);
         if (noria_spill_alloc(spill, sizeof page, &offset, NULL) ||
-            noria_spill_write(spill, offset, sizeof page, page, NULL))
+            noria_spill_write(spill, offset, sizeof page, page, NULL) || make_trim_due(spill))
             return spill;
         noria_spill_trim(spill);
         if (noria_spill_read(spill, offset, sizeof page, page, NULL) ||

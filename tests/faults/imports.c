@@ -62,6 +62,9 @@ static int visit(struct dl_phdr_info *object, size_t size, void *data) {
     return 1;
 }
 
-bool faults_attach(const char *suffix) { return dl_iterate_phdr(visit, &(request){suffix, true}); }
+bool faults_attach(const char *suffix) {
+    ledger_clear_blocks(); /* those freed while detached are still listed */
+    return dl_iterate_phdr(visit, &(request){suffix, true});
+}
 
 void faults_detach(const char *suffix) { (void)dl_iterate_phdr(visit, &(request){suffix, false}); }

@@ -36,6 +36,12 @@ void ledger_remove_block(void *block) {
     drop_lock();
 }
 
+void ledger_clear_blocks(void) {
+    take_lock();
+    block_count = 0;
+    drop_lock();
+}
+
 void ledger_add_mapped(int64_t bytes) { mapped_bytes += bytes; }
 void ledger_add_threads(int64_t count) { threads += count; }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import enum
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,7 +77,6 @@ class Faults:
 
 @contextmanager
 def attached() -> Iterator[Faults]:
-    gc.collect()  # the threads of other tests' runs must not meet these faults
     faults, extension = Faults(), os.fsencode(_core.__file__)
     assert faults.library.faults_attach(extension)
     try:

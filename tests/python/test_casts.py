@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 import torch
 
-from noria import _core
+from noria import _core, devices
 from support import assert_same
 
 CODES = {
@@ -32,7 +32,7 @@ def patterns(dtype: torch.dtype) -> torch.Tensor:
 def test_a_cast_gives_pytorchs_bits(stored, served):
     source = patterns(stored)
     actual, expected = torch.empty(source.shape, dtype=served), source.to(served)
-    runtime = _core.Runtime(_core.open_cpu(), ram_bytes=64 << 20)
+    runtime = _core.Runtime(devices.resolve("cpu"), ram_bytes=64 << 20)
     weight = runtime.weight_add(
         "all",
         memory=source.data_ptr(),

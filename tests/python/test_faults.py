@@ -209,6 +209,7 @@ def live(twins, faults, lasting):
 
 @pytest.mark.parametrize("kind", [Fault.ALLOC, Fault.READ, Fault.WRITE], ids=lambda k: k.name)
 def test_any_call_can_fail_in_a_models_life(faults, tmp_path, kind):
+    gc.collect()
     gc.freeze()  # so that each collection is quick
     try:
         for nth in itertools.count(1):

@@ -12,6 +12,8 @@ import pytest
 
 import native
 
+_OPTIONAL = ("accelerate", "diffusers", "gguf", "hypothesis", "peft", "torchao")
+
 
 def _log(test: str, outcome: str, detail: str = "") -> None:
     with open(os.environ["NORIA_TEST_LOG"], "a") as log:
@@ -33,7 +35,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def pytest_collectreport(report: pytest.CollectReport) -> None:
     if report.passed:
         return
-    lacking = "ModuleNotFoundError" in report.longreprtext and "'noria" not in report.longreprtext
+    lacking = any(f"No module named '{name}'" in report.longreprtext for name in _OPTIONAL)
     _log(report.nodeid, "skipped" if report.skipped or lacking else "failed", report.longreprtext)
 
 

@@ -8,19 +8,35 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from noria import ghost, private
+from noria.errors import NoriaError
 from noria.ghost import Ghost
 from noria.survey import is_ordinary, parts_of
 
 _OWN_CLASS = "_noria_class"  # a ghost's class as a plain tensor, where that is a special one
 
 
-def exchange(tensor: torch.Tensor, values: torch.Tensor) -> None:
+def _refuse_gradient(_: object) -> None:
+    raise NoriaError(
+        "the model was offloaded or closed between its forward and this backward; "
+        "run the forward again"
+    )
+
+
+def exchange(tensor: torch.Tensor, values: torch.Tensor) -> RemovableHandle | None:
     """Give `tensor` the contents of `values`, which is left with the old ones.
 
-    The tensor keeps its attributes, its gradient, its hooks and, where it can, its class.
+    The tensor keeps its attributes, its gradient, its hooks and, where it can, its class. A graph
+    that was built before would lose its gradient to the old contents, so it raises instead, until
+    the returned handle is removed.
     """
+    refusal = None
+    if tensor.requires_grad and tensor.is_leaf and private.tensor_users(tensor) > 1:
+        with torch.enable_grad():
+            refusal = get_gradient_edge(tensor).node.register_prehook(_refuse_gradient)
     is_parameter = isinstance(tensor, nn.Parameter)
     cls = type(tensor)
     if isinstance(tensor, Ghost):
@@ -39,6 +55,7 @@ def exchange(tensor: torch.Tensor, values: torch.Tensor) -> None:
     private.set_is_parameter(values, is_parameter and not issubclass(type(values), nn.Parameter))
     private.swap(tensor, values)
     private.rearm_hooks(tensor)
+    return refusal
 
 
 class Changes:
@@ -65,8 +82,10 @@ class Changes:
 
     def replace(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """As `exchange`. The old contents live until the end of the block."""
-        exchange(tensor, values)
+        refusal = exchange(tensor, values)
         self.on_failure(lambda: private.swap(tensor, values))
+        if refusal is not None:
+            self.on_failure(refusal.remove)
 
     def move_unusual(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """Sparse tensors and their like are never streamed, but must be where the kernels run."""

@@ -65,6 +65,19 @@ def test_parameters_keep_their_identity_and_all_that_hangs_on_them(
     check("cpu")
 
 
+def test_a_backward_across_offload_or_close_raises(streamed: Any) -> None:
+    model = stack()
+    before = model(torch.ones(128)).sum()
+    run = streamed(model)
+    during = model(torch.ones(128)).sum()
+    run.close()
+    for loss in (before, during):
+        with pytest.raises(noria.NoriaError, match="run the forward again"):
+            loss.backward()
+    model(torch.ones(128)).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
 def test_overlapping_parameters_are_stored_once_and_stay_tied(device: str, tmp_path: Path) -> None:
     base = torch.arange(192 * 64.0).view(192, 64)
     model = nn.ParameterList([base[:128], base[64:].t(), base[70, :4]])

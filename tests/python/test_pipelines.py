@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from zoo import stack
 
 diffusers = pytest.importorskip("diffusers")
 
-from tiny_pipelines import BUILDERS, WAN_TRANSFORMER, build, generate  # noqa: E402
+from tiny_pipelines import BUILDERS, WAN_TRANSFORMER, build, flux_transformer, generate  # noqa: E402
 
 
 class Codec(nn.Sequential):
@@ -129,6 +130,37 @@ def test_vace_blocks_are_read_ahead_from_the_second_step(streamed: Any) -> None:
             misses.append(run.stats().misses)
     assert misses[2] == misses[1]
     assert_streamed(run)
+
+
+def test_a_lora_is_loaded_scaled_fused_and_unloaded(tmp_path: Path) -> None:
+    peft = pytest.importorskip("peft")
+    trained = flux_transformer()
+    trained.add_adapter(peft.LoraConfig(r=16, target_modules=["to_q"], init_lora_weights=False))
+    lora = {f"transformer.{k}": v for k, v in peft.get_peft_model_state_dict(trained).items()}
+    pipe, twin = build("flux", tmp_path), build("flux")
+    plain = generate(twin, num_inference_steps=1)
+    options = {**tight(pipe), "spill_dir": tmp_path}
+    with noria.offload(pipe, **options) as run:
+        for action in (
+            lambda each: each.load_lora_weights(dict(lora), adapter_name="style"),
+            lambda each: each.set_adapters("style", 0.5),
+            lambda each: each.fuse_lora(),
+            lambda each: each.unload_lora_weights(),
+        ):
+            action(pipe), action(twin)
+            noria.offload(pipe, **options)
+            expected = generate(twin, num_inference_steps=1)
+            assert not torch.equal(expected, plain)
+            assert_same(generate(pipe, num_inference_steps=1), expected)
+        assert_streamed(run)
+
+
+def test_a_copy_of_an_offloaded_pipeline_is_a_loaded_one(tmp_path: Path) -> None:
+    pipe = build("flux", tmp_path)
+    with noria.offload(pipe, **tight(pipe)):
+        copied = copy.deepcopy(pipe)
+        assert noria.find(copied) is None
+        assert_same(generate(copied), generate(pipe))
 
 
 def test_a_cancelled_run_leaves_nothing_to_repair(tmp_path: Path) -> None:

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 import noria
+from noria.survey import Survey
+from noria.swaps import Changes
 from support import assert_same, assert_streamed, tight
 from zoo import stack
 
@@ -90,6 +92,18 @@ def test_quantized_weights_stream_and_come_back(kind: str, device: str, tmp_path
             assert run.stats().bytes_from_device <= run.stats().size
         assert [type(parameter) for parameter in model.parameters()] == classes
         assert_same(model(x), on_cpu)
+
+
+def test_a_wrapper_follows_its_parts_to_another_device() -> None:
+    model, survey = with_torchao("Int8WeightOnlyConfig"), Survey()
+    weight: Any = model.get_parameter("0.0.weight")
+    survey.add("model", model.named_modules())
+    with torch.no_grad(), Changes() as changes:
+        for entry in survey.entries.values():
+            changes.replace(entry.tensor, entry.tensor.to("meta"))
+        changes.move_wrappers(survey.wrappers.values(), torch.device("meta"))
+    assert model.get_parameter("0.0.weight") is weight
+    assert weight.device == weight.qdata.device == weight.scale.device == torch.device("meta")
 
 
 def test_dtype_leaves_the_parts_of_quantized_weights_alone(tmp_path: Path) -> None:

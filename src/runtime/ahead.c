@@ -9,8 +9,10 @@
 enum { HORIZON_TICKS = 1024, MOST_AHEAD_SLOTS = 256 };
 
 bool noria_ahead_wants(const noria_runtime *rt, const noria_unit *unit) {
-    /* The unit just used may be a block whose other weights come next. */
-    if (unit->hinted || (unit->index && unit->index == rt->ahead_of.last_index)) return true;
+    if (unit->hinted) return true;
+    /* Uses in a row are one tick: a block's other weights, or an optimizer's next operation. */
+    bool lingers = unit->repeats || unit->edited || unit->weights->next;
+    if (lingers && unit->index && unit->index == rt->ahead_of.last_index) return true;
     return unit->wanted_walk == rt->ahead_of.walk && unit->wanted_tick > rt->ahead_of.order.now;
 }
 
@@ -40,7 +42,9 @@ void noria_ahead_observe(noria_runtime *rt, noria_unit *unit) {
         rt->ahead_of.hint_bytes = noria_less(rt->ahead_of.hint_bytes, hint_price(rt, unit));
     unit->hinted = false;
     if (rt->ahead_of.hint_count && rt->plan.uses > rt->ahead_of.hints_expire) noria_hints_clear(rt);
-    if (noria_is_part(unit) || unit->index == rt->ahead_of.last_index) return;
+    if (noria_is_part(unit)) return;
+    unit->repeats |= unit->index == rt->ahead_of.last_index;
+    if (unit->index == rt->ahead_of.last_index) return;
 
     noria_order *order = &rt->ahead_of.order;
     bool next_in_line = !order->lag && unit->index == rt->ahead_of.last_index + 1;

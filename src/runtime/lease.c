@@ -78,6 +78,7 @@ static void learn(noria_lease *lease, bool aside) {
         bool hit = noria_top_slot(rt, unit)->block.segment;
         NORIA_COUNT(rt, unit->component, hits, hit);
         NORIA_COUNT(rt, unit->component, misses, !hit);
+        noria_slot_set_ahead(rt, noria_top_slot(rt, unit), false);
     }
     for (size_t i = 0; i < lease->count && !aside; i++) {
         noria_unit *unit = lease->entries[i].weight->unit;
@@ -135,7 +136,6 @@ void noria_lease_grant(noria_lease *lease, noria_view *views) {
     for (size_t i = 0; i < lease->count; i++) {
         noria_entry *entry = &lease->entries[i];
         noria_slot *slot = noria_top_slot(rt, entry->weight->unit);
-        noria_slot_set_ahead(rt, slot, false);
         noria_audit_grant(rt, entry);
         if (entry->write) start_writing(rt, entry);
         views[i] = view_of(rt, entry->weight);

@@ -116,6 +116,7 @@ struct noria_unit {
     uint64_t need_bytes; /* the last request that it was part of */
     uint64_t wanted_tick, wanted_walk;
     bool hinted;
+    bool repeats; /* has been leased twice in a row */
 
     noria_tier plan;
     bool plan_pin;

@@ -67,8 +67,7 @@ static void test_a_fixed_lookahead_reads_that_many_blocks_ahead(void **state) {
         rig_step(rt);
         /* At a block's first weight, its second is ahead too. */
         uint64_t weights = blocks ? 2 * blocks + 1 : 0;
-        assert_in_range(rig_stats(rt).peak_ahead_bytes / RIG_WEIGHT_BYTES, weights,
-                        weights + !!blocks);
+        assert_int_equal(rig_stats(rt).peak_ahead_bytes / RIG_WEIGHT_BYTES, weights);
         assert_true(rig_stats(rt).peak_ram_bytes <=
                     (weights + 2) * RIG_WEIGHT_BYTES + RIG_STAGING_BYTES);
         noria_runtime_close(rt);

@@ -5,7 +5,6 @@
  * Every use of a weight is lease, compute, release. noria learns the order and reads ahead. */
 #include <math.h>
 #include <noria.h>
-#include <noria_formats.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

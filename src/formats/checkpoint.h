@@ -3,7 +3,7 @@
 #define NORIA_FORMATS_CHECKPOINT_H
 
 #include "formats/safetensors.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 struct noria_checkpoint {
     char *path; /* of the one file, or of the index */

@@ -6,7 +6,7 @@
 #include "formats/json.h"
 #include "formats/refuse.h"
 #include "formats/text.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 typedef struct {
     const char *path;

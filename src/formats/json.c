@@ -4,7 +4,7 @@
 #include <errno.h>
 
 #include "formats/refuse.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 typedef struct {
     const char *end;

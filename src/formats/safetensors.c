@@ -8,7 +8,7 @@
 #include "formats/json.h"
 #include "formats/refuse.h"
 #include "formats/text.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 enum { LENGTH_BYTES = 8 }; /* the header's length comes before it */
 

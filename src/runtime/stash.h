@@ -15,7 +15,7 @@
 #define NORIA_RUNTIME_STASH_H
 
 #include "base/thread.h"
-#include "noria_stash.h"
+#include "noria.h"
 #include "storage/spill.h"
 
 enum {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "faults/fixture.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 #define LONG_NAME "model.layers.0.a_name_long_enough_to_make_the_parser_grow_its_buffer_twice"
 

@@ -3,7 +3,7 @@
 
 #include "faults/fixture.h"
 #include "faults/sweep.h"
-#include "noria_stash.h"
+#include "noria.h"
 
 #define BUDGET (128 * NORIA_KIB)
 #define LARGEST (BUDGET + 5000)

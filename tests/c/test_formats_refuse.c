@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "noria_formats.h"
+#include "noria.h"
 #include "support/checkpoints.h"
 
 #include <cmocka.h>

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "noria_formats.h"
+#include "noria.h"
 #include "support/checkpoints.h"
 
 #include <cmocka.h>

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "noria_formats.h"
+#include "noria.h"
 
 enum { DATA_BYTES = 16 };
 

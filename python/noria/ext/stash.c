@@ -1,7 +1,7 @@
 /* The binding of the stash: parcels whose owners are Python objects. */
 #include "binding.h"
 #include "device.h"
-#include "noria_stash.h"
+#include "noria.h"
 
 enum { DLPACK_CPU = 1, MAX_FOLLOWING = 64 };
 

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "noria_stash.h"
+#include "noria.h"
 
 typedef struct stash_rig stash_rig;
 

@@ -1,6 +1,5 @@
 /* Prints the first float of a checkpoint's first tensor. Both C and C++. */
 #include <noria.h>
-#include <noria_formats.h>
 #include <stdio.h>
 
 int main(int argc, char **argv) {

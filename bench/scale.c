@@ -59,6 +59,7 @@ static void step(noria_runtime *rt, uint32_t count) {
 static void measure(uint32_t count, double share, uint64_t best_ns[PHASES]) {
     noria_runtime *rt = NULL;
     for (int phase = 0; phase < PHASES; phase++) {
+        if (phase == SET_UP) malloc_trim(0); /* or small runs alone would find their heap warm */
         if (phase == LATER_STEP) step(rt, count);
         uint64_t start_ns = noria_now_ns();
         if (phase == SET_UP)

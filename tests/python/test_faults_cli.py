@@ -7,11 +7,17 @@ import re
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from faults import AWKWARD_FILESYSTEMS, FATAL_CHANGES, HARMLESS_CHANGES, Fault, Quirk
-from faults import attached, uncache
+from faults import (
+    AWKWARD_FILESYSTEMS,
+    FATAL_CHANGES,
+    HARMLESS_CHANGES,
+    Fault,
+    Quirk,
+    attached,
+    uncache,
+)
 from noria import cli
 from noria.cli import generation
 from test_cli import PROMPT, TIGHT, save
@@ -89,13 +95,12 @@ def test_a_failed_read_gets_one_line_and_the_next_run_works(run, weights, faults
 
 def test_a_full_spill_disk_gets_one_line_and_leaves_no_file(run, faults, tmp_path, monkeypatch):
     folder = save("llama", tmp_path / "model")
-    # Only what has no home in a file is spilled, such as the contents of an old kind of pickle.
-    tensors = load_file(folder / "model.safetensors")
-    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-    (folder / "model.safetensors").unlink()
+    # Only what the loader threads cannot make from the file is spilled, such as a cast of float64.
+    path = folder / "model.safetensors"
+    save_file({key: tensor.double() for key, tensor in load_file(path).items()}, path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     faults.fail(Fault.WRITE, lasting=True)
-    assert f"{tmp_path}/noria: No space left on device" in run(folder, *TIGHT)
+    assert f"{tmp_path}/noria: No space left on device" in run(folder, *TIGHT, "--dtype=float32")
     assert list((tmp_path / "noria").iterdir()) == []
 
 

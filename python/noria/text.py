@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 
@@ -39,3 +39,11 @@ def format_size(nbytes: float) -> str:
         nbytes /= 1024
         del units[0]
     return f"{nbytes:.1f}".removesuffix(".0") + f" {units[0]}"
+
+
+def table(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    """Yield the rows as aligned lines. `sides` has a "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, sides, widths, strict=True)
+        yield printable("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())

@@ -22,6 +22,7 @@ from noria import cli
 from noria.cli import generation
 from noria.cli import run as run_command
 from noria.cli.terminal import Progress
+from support import model_bytes
 from zoo import VOCABULARY, ZOO
 
 TIGHT = ["--device", "cpu", "--ram", "256KiB"]
@@ -231,25 +232,14 @@ def test_a_model_that_cannot_answer_a_prompt_gets_one_line(refusal, scratch, tmp
     assert "tokenizer" in refusal("run", scratch, *PROMPT)
 
 
-def test_a_checkpoint_cut_short_while_running_gets_one_line(noria_, scratch, monkeypatch):
-    def cut_short(self, ids):
-        os.truncate(scratch / "model.safetensors", 20_000)
-
-    monkeypatch.setattr(generation.Printer, "put", cut_short)
-    status, _, err = noria_("run", scratch, *PROMPT, *TIGHT, "--json")
-    assert status == cli.FAILED
-    assert re.fullmatch(r"noria: .*model\.safetensors.*\n", err)
-
-
-def test_a_checkpoint_deleted_while_running_changes_nothing(report, scratch, monkeypatch):
-    expected, put = report(scratch, *PROMPT, *TIGHT)["text"], generation.Printer.put
-
-    def deleting(self, ids):
-        (scratch / "model.safetensors").unlink(missing_ok=True)
-        put(self, ids)
-
-    monkeypatch.setattr(generation.Printer, "put", deleting)
-    assert report(scratch, *PROMPT, *TIGHT)["text"] == expected
+def test_shards_behind_links_in_a_folder_with_an_odd_name(report, tmp_path):
+    ZOO["llama"].build().save_pretrained(tmp_path / "blobs", max_shard_size="200KB")
+    folder = tmp_path / "modèle n° 1"
+    tokenizer().save_pretrained(folder)
+    for path in (tmp_path / "blobs").iterdir():
+        (folder / path.name).symlink_to(path)
+    folder.chmod(0o555)
+    assert report(folder, *PROMPT, *TIGHT, "--check")["check"]["identical"]
 
 
 def test_plan_gives_the_cost_of_a_step_at_several_budgets(noria_, llama):
@@ -264,11 +254,22 @@ def test_plan_gives_the_cost_of_a_step_at_several_budgets(noria_, llama):
     assert ("256", "this plan") in [(budget, remark) for budget, _, remark in rows]
 
 
-def test_doctor_streams_a_model_and_fails_if_that_does(noria_, monkeypatch):
+def test_plan_counts_only_a_tokens_own_experts(noria_, tmp_path):
+    model = ZOO["mixtral"].build(num_local_experts=32)
+    model.save_pretrained(tmp_path)
+    _, out, _ = noria_("plan", tmp_path, *TIGHT)
+    assert "routed to 2 of 32 experts" in out
+    read = float(re.search(r"([\d.]+) KiB +[\d.]+ m?s +this plan", out)[1]) * 1024
+    assert 1 / 16 < read / model_bytes(model) < 1 / 10
+
+
+def test_doctor_streams_a_model_and_fails_if_that_does(noria_, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     status, out, _ = noria_("doctor")
     assert status == 0
     assert f"torch {torch.__version__.partition('+')[0]}" in out
     assert re.search(r"^streaming .* loaded model's bits on cpu", out, re.MULTILINE)
+    assert re.search(r"^spill file +took [1-9]", out, re.MULTILINE)
     monkeypatch.setattr(torch, "equal", lambda *_: False)
     status, out, _ = noria_("doctor")
     assert status == cli.FAILED

@@ -27,6 +27,7 @@ def main(arguments: Namespace) -> int:
         "gpu": _gpu,
         "model cache": _model_cache,
         "streaming": _streaming,
+        "spill file": _spilling,
     }
     status = 0
     for name, check in checks.items():
@@ -127,3 +128,15 @@ def _streaming() -> str:
         save_file(loaded.state_dict(), path)
         worked = " and ".join(on_each_device(path))
     return f"16 MiB of weights in 6 MiB give the loaded model's bits on {worked}"
+
+
+def _spilling() -> str:
+    """Offload weights that have no file, which must then go to the user's cache folder."""
+    import torch
+
+    from noria.offloading import offload
+
+    model = torch.nn.ModuleList(torch.nn.Linear(512, 512) for _ in range(8))
+    with offload(model, device="cpu", ram="4MiB") as run:
+        run.drain()
+        return f"took {format_size(run.stats().bytes_spilled)} of weights that are in no checkpoint"

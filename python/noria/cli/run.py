@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import resource
@@ -10,21 +11,23 @@ import time
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from noria.cli import FAILED
 from noria.cli.generation import Printer, encode, generate, generator_class, load_tokenizer
-from noria.cli.terminal import Progress, libraries_hushed, note, table
+from noria.cli.terminal import Progress, libraries_hushed, note
 from noria.errors import NoriaError
 from noria.loading import load_request
 from noria.loading.repository import Repository
 from noria.loading.request import Request
 from noria.offloading import find
 from noria.options import Options
+from noria.run import Offload
 from noria.stats import Stats
-from noria.text import first_line, format_size
+from noria.text import first_line, format_size, table
 
 
 def main(arguments: Namespace) -> int:
@@ -82,7 +85,7 @@ def _run(
             stack.enter_context(run.trace(arguments.trace))
         stack.callback(printer.end)
         stack.callback(progress.clear)
-        progress.show("first step", lambda: f"{format_size(run.stats().bytes_read)} read")
+        progress.show("first step", partial(_read_so_far, run))
         logits = generate(model, inputs, count, printer, keep_logits=arguments.check)
     report = {
         "model": arguments.model,
@@ -103,9 +106,14 @@ def _run(
         progress.show("checking against the fully loaded model")
         cls, device = type(model), model.device
         del model, run  # their memory goes to the loaded model
+        gc.collect()
         expected = generate(_fully_loaded(request, cls, device), inputs, count, keep_logits=True)
         report["check"] = compare(logits, expected)
     return report
+
+
+def _read_so_far(run: Offload) -> str:
+    return f"{format_size(run.stats().bytes_read)} read"
 
 
 def _peak_rss() -> int:
@@ -168,7 +176,10 @@ def _summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         ("model", f"{size['model_bytes']}, {report['dtype']}"),
         ("budget", budget),
-        ("peak memory", f"{peak}; the process grew from {size['rss_before_loading']} to {size['peak_rss']}"),
+        (
+            "peak memory",
+            f"{peak}; the process grew from {size['rss_before_loading']} to {size['peak_rss']}",
+        ),
         ("read", read),
         ("stalled", f"{report['stall_seconds']:.2f} s"),
         ("speed", f"{speed} ({report['new_tokens']} in all, {first})"),

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from noria.text import printable
@@ -85,11 +85,3 @@ def libraries_hushed() -> Iterator[None]:
 def note(text: str) -> None:
     """Print a line on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
-
-
-def table(rows: Sequence[Sequence[str]], sides: str) -> Iterable[str]:
-    """Yield the rows as aligned lines. `sides` has a "<" or ">" for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, sides, widths, strict=True)
-        yield printable("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())

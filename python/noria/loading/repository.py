@@ -50,6 +50,8 @@ class Repository:
             path = os.path.join(self.folder, name)
             return path if os.path.lexists(path) else None
         with self._hub():
+            if self.folder and self._known_to_be_absent(name):
+                return None
             try:
                 path = str(huggingface_hub.hf_hub_download(self.name, name, revision=self.revision))
             except hub_errors.EntryNotFoundError as error:
@@ -121,6 +123,11 @@ class Repository:
         with tempfile.TemporaryDirectory(prefix="noria-") as mirror:
             _mirror(root, Path(mirror), marked)
             yield mirror
+
+    def _known_to_be_absent(self, name: str) -> bool:
+        """The cache also notes what a commit lacks, which spares a request, or its timeout."""
+        found = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.revision)
+        return found is not None and not isinstance(found, str)
 
     @contextmanager
     def _hub(self) -> Iterator[None]:

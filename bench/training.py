@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,16 +22,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 
 import noria
-from bench import machine
+from bench import harness, machine
 from bench.harness import Contender, Ratio, Sample, Table, alternate, duration, mebibytes, seconds
-
-try:
-    import peft
-except ImportError:  # gpu-check uses whatever the machine has
-    peft = None
 
 LOADED = "loaded"
 STREAMED = "noria, a quarter of the weights"
@@ -64,13 +60,16 @@ def choose_job(device: torch.device, tiny: bool) -> Job:
     if tiny:
         return Job(device, torch.float32, 256, (1, 64), "1MiB", 2)
     if device.type == "cpu":
-        return Job(device, torch.float32, 2048, (1, 192), "16MiB", 4)
+        return Job(device, torch.float32, 2048, (1, 192), "16MiB", 3)
     sequences = 16 if torch.cuda.mem_get_info(device)[0] > 20e9 else 4
     return Job(device, torch.bfloat16, 2048, (sequences, 1024), "auto", 5)
 
 
 def build(job: Job) -> Any:
     """Blocks of a 1.1B Llama's shape. One random run, repeated, fills them many times faster."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
     config = transformers.LlamaConfig(
         vocab_size=1024,
         hidden_size=job.width,
@@ -96,6 +95,8 @@ class Result(NamedTuple):
 
 
 def prepare(way: str, job: Job, folder: Path) -> Callable[[], Result]:
+    import peft
+
     if way == STREAMED:
         budget = {"vram" if job.on_gpu else "ram": job.weight_bytes // 4}
         base = noria.load(folder, device=job.device, **budget)
@@ -135,10 +136,29 @@ def prepare(way: str, job: Job, folder: Path) -> Callable[[], Result]:
     return lambda: Result(train(tokens), machine.peak_rss() - resting)
 
 
+def prepare_saving(job: Job, folder: Path) -> Callable[[], None]:
+    return lambda: build(job).save_pretrained(folder)
+
+
+class Forked(Contender):
+    """A contender from a server that has done the imports, which take longer than its steps."""
+
+    def __init__(self, make: Callable[..., harness.Step], *args: object) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["peft", "transformers.models.llama.modeling_llama"])
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=harness._serve, args=(theirs, make, args), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+        self._ready = False
+
+
 class InProcess(contextlib.nullcontext["InProcess"]):
     """A contender on a GPU, whose allocator tells one step's memory from another's."""
 
-    def __init__(self, make: Callable[..., Callable[[], Result]], *args: object) -> None:
+    def __init__(self, make: Callable[..., harness.Step], *args: object) -> None:
         super().__init__(self)
         self._step = make(*args)
 
@@ -151,9 +171,10 @@ class InProcess(contextlib.nullcontext["InProcess"]):
 def measure(ways: Sequence[str], job: Job, in_process: bool) -> dict[str, list[Sample]]:
     """Each way's samples. The first is of a step that only warms up."""
     with machine.scratch(2 * job.weight_bytes) as folder, contextlib.ExitStack() as stack:
-        build(job).save_pretrained(folder)
+        kind = InProcess if in_process else Forked
+        with kind(prepare_saving, job, folder) as saver:
+            saver.run()
         machine.drop_cache(folder)
-        kind = InProcess if in_process else Contender
         contenders = {way: stack.enter_context(kind(prepare, way, job, folder)) for way in ways}
         return alternate({way: each.run for way, each in contenders.items()}, 1 + job.rounds)
 
@@ -209,9 +230,8 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tiny", action="store_true", help="only to try the benchmark itself")
     options = parser.parse_args(arguments)
-    if peft is None:
+    if not importlib.util.find_spec("peft"):
         parser.exit(1, "this benchmark needs peft; pip install peft\n")
-    transformers.logging.disable_progress_bar()
     job = choose_job(torch.empty(0, device=options.device).device, options.tiny)
     ways = [STREAMED, LOADED, PARKED, *([SAVE_ON_CPU] if job.on_gpu else []), CHECKPOINTED]
     return report(job, measure(ways, job, in_process=job.on_gpu or options.tiny))

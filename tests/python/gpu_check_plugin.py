@@ -57,6 +57,8 @@ def _comparable_on_a_gpu(request: pytest.FixtureRequest, monkeypatch: pytest.Mon
 
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     torch.use_deterministic_algorithms(True, warn_only=True)
+    for kind in ("flash", "mem_efficient", "cudnn"):  # their backward adds in any order
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
     if request.node.get_closest_marker("gpu"):
         return  # these use models large enough for the card's real granule
     sound_open = devices.CudaBackend.open

@@ -97,6 +97,7 @@ static noria_status compute_is_never_awaited(void *self, void *fence, void *stre
 static void assert_caught(gpu_run *run, const noria_device_ops *mutant, const char *rule) {
     sound = run->device;
     run->device.ops = mutant;
+    run->model.blind = true;
     gpu_run_open(run);
     gpu_run_steps(run, 3);
     noria_runtime_close(run->model.rt);

@@ -104,6 +104,7 @@ static noria_status run(gpu_model *model, size_t index, void *stream, bool write
         kernel.run = increment;
         model->weights[index].key++;
     }
+    if (model->blind) kernel.run = NULL;
     fake_cuda_launch(stream, &kernel);
     return noria_lease_release(lease, err);
 }

@@ -30,6 +30,7 @@ gpu_run *gpu_run_prepare(void **state, fake_cuda_settings settings, int index) {
     run->stream = fake_cuda_stream(index);
     run->warnings = 0;
     run->model.kernel_ns = 0;
+    run->model.blind = false;
     uint64_t third = run->model.total_bytes / 3;
     run->config = (noria_config){.size = sizeof run->config,
                                  .device = &run->device,

@@ -12,9 +12,11 @@ typedef struct noria_link {
 #define NORIA_OWNER(link, type, member) ((type *)(void *)((char *)(link)-offsetof(type, member)))
 
 /* The body may remove `link`, but no other. */
+// NOLINTBEGIN(bugprone-macro-parentheses): `link` is the name being declared
 #define NORIA_EACH(link, list)                                                                     \
     for (noria_link *link = (list)->next, *link##_next = (link)->next; (link) != (list);           \
          (link) = link##_next, link##_next = (link)->next)
+// NOLINTEND(bugprone-macro-parentheses)
 
 static inline void noria_list_init(noria_link *list) { list->prev = list->next = list; }
 static inline bool noria_list_empty(const noria_link *list) { return list->next == list; }

@@ -207,7 +207,7 @@ noria_status noria_lease_advance(noria_lease *lease, noria_error *err) {
     NORIA_TRY(noria_check_device(rt, err));
     for (size_t i = 0; i < lease->count; i++) {
         noria_weight *weight = lease->entries[i].weight;
-        if ((weight->whole ? weight->whole : weight)->removed)
+        if (noria_origin(weight)->removed)
             return noria_fail(err, NORIA_E_INVALID,
                               "a weight was removed while a lease waited for it");
         if (noria_move_failed(rt, weight->unit, MOVE_LOAD) &&

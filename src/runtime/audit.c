@@ -61,7 +61,7 @@ noria_status noria_audit_release(noria_runtime *rt, const noria_entry *entry, no
     if (audits_bytes(rt) && !entry->write && entry->edits == weight->unit->edits &&
         entry->checksum != checksum(weight))
         return noria_fail(err, NORIA_E_STATE, "%s changed under a read lease; lease it for writing",
-                          (weight->whole ? weight->whole : weight)->name);
+                          noria_origin(weight)->name);
     /* A recount takes time in proportion to the units, so it is spread out likewise. */
     const char *wrong = rt->releases % (rt->unit_count / 16 + 1) ? NULL : noria_audit_books(rt);
     return wrong ? noria_fail(err, NORIA_E_STATE, "a bug in noria: %s; please report it", wrong)
@@ -85,7 +85,7 @@ static const char *check_pool(noria_runtime *rt, noria_pool *pool) {
         const noria_block *block = &noria_slot_of(link)->block;
         if (block->offset < end || block->segment != pool->window) return "window slots overlap";
         end = block->offset + block->bytes;
-        if (end > pool->window->bytes) return "a slot passes the end of the window";
+        if (end > block->segment->bytes) return "a slot passes the end of the window";
     }
     if (used != pool->used_bytes) return "the bytes in use do not add up";
     bool lowered = rt->adjusting || rt->survey.ceiling_bytes != UINT64_MAX;

@@ -27,8 +27,7 @@ noria_status noria_fail_budget(const noria_runtime *rt, noria_tier tier, uint64_
                                uint64_t needed_bytes, const noria_unit *unit, noria_error *err) {
     if (!err) return NORIA_E_BUDGET;
     const char *option = tier == NORIA_TIER_HOST ? "ram" : "vram";
-    const noria_weight *weight = unit ? unit->weights : NULL;
-    if (weight && weight->whole) weight = weight->whole;
+    const noria_weight *weight = unit ? noria_origin(unit->weights) : NULL;
     bool held = false;
     NORIA_EACH(link, &rt->leases) held |= NORIA_OWNER(link, noria_lease, link)->granted;
     /* The size that is shown is rounded up, and must do as well. */

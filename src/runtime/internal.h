@@ -12,9 +12,20 @@
 noria_status noria_runtime_create(const noria_config *config, noria_runtime **out,
                                   noria_error *err);
 /* Takes the lock if `rt` can be used. Unlocked. */
-noria_status noria_enter(noria_runtime *rt, noria_error *err);
+static inline noria_status noria_enter(noria_runtime *rt, noria_error *err) {
+    if (!rt) return noria_fail(err, NORIA_E_INVALID, "the runtime is NULL");
+    if (noria_forked(&rt->fork_guard))
+        return noria_fail(err, NORIA_E_STATE,
+                          "offloaded weights cannot be used in a forked child; use them in the "
+                          "parent, or start the child with spawn and load the model there");
+    pthread_mutex_lock(&rt->lock);
+    return NORIA_OK;
+}
 /* Gives the lock back, and passes `status` on. */
-noria_status noria_leave(noria_runtime *rt, noria_status status);
+static inline noria_status noria_leave(noria_runtime *rt, noria_status status) {
+    pthread_mutex_unlock(&rt->lock);
+    return status;
+}
 /* Gives back the lock and one hold on the runtime, which is freed with the last. */
 void noria_let_go(noria_runtime *rt);
 /* Waits for rt->changed for up to NORIA_POLL_NS. False if nothing changed. */

@@ -88,7 +88,8 @@ static bool is_on_disk(const noria_place *place) {
 static uint64_t direct_bytes(noria_job *job, uint64_t position, uint64_t run) {
     uint64_t lead = job->from.offset % NORIA_PAGE;
     if (position > 0 && lead > 0) return noria_min(run, NORIA_PAGE - lead);
-    bool to_the_end = position + run == job->weight->bytes && lead + run <= CHUNK_BYTES;
+    /* A short tail rides with the last chunk, since it would hold a worker for just as long. */
+    bool to_the_end = position + run == job->weight->bytes && lead + run <= CHUNK_BYTES * 3 / 2;
     uint64_t end = noria_round_down(noria_min(lead + run, CHUNK_BYTES), NORIA_PAGE);
     job->direct = to_the_end || end > lead;
     return to_the_end || !job->direct ? run : end - lead;

@@ -27,7 +27,7 @@ static void count_moving(noria_runtime *rt, const noria_unit *unit, bool begins)
 
 /* Copies between memories have workers of their own, so that they never wait behind the disk. */
 static int lane_for(const noria_runtime *rt, const noria_unit *unit, unsigned to) {
-    const noria_weight *origin = unit->weights->whole ? unit->weights->whole : unit->weights;
+    const noria_weight *origin = noria_origin(unit->weights);
     if (!noria_has_device(rt) || to & TO_SPILL) return LANE_DISK;
     bool in_memory = unit->slots[NORIA_TIER_HOST].valid || origin->edited ||
                      origin->home == HOME_MEMORY || origin->unit->slots[NORIA_TIER_HOST].valid;

@@ -86,7 +86,7 @@ static noria_rank rank_of(const noria_runtime *rt, const noria_unit *unit) {
 /* Experts are kept one by one, unless they have no file to come from and all of them fit. */
 static bool is_candidate(const noria_unit *unit, bool all_fit) {
     if (!unit->living) return false;
-    const noria_weight *weight = noria_is_part(unit) ? unit->weights->whole : unit->weights;
+    const noria_weight *weight = noria_origin(unit->weights);
     if (!weight->experts || !noria_used_by_rows(weight->unit)) return true;
     bool whole = all_fit && (weight->home == HOME_MEMORY || weight->edited);
     return whole != noria_is_part(unit);
@@ -303,7 +303,7 @@ noria_status noria_plan_summarize(noria_runtime *rt, const uint64_t budgets[2],
             *(on_device ? &summary->kept_device_bytes : &summary->kept_host_bytes) += unit->bytes;
         if (d.top[i].keep || noria_used_by_rows(unit)) continue;
         for (const noria_weight *weight = unit->weights; weight; weight = weight->next) {
-            const noria_weight *origin = weight->whole ? weight->whole : weight;
+            const noria_weight *origin = noria_origin(weight);
             if (on_device)
                 summary->step_upload_bytes += weight->bytes;
             else if (origin->home == HOME_FILES)

@@ -8,21 +8,6 @@
 /* Two reads in flight saturate a disk; a third covers casts, and waits for uploads. */
 enum { DISK_WORKERS = 3, LINK_WORKERS = 2, DEFAULT_PATIENCE_MS = 120000 };
 
-noria_status noria_enter(noria_runtime *rt, noria_error *err) {
-    if (!rt) return noria_fail(err, NORIA_E_INVALID, "the runtime is NULL");
-    if (noria_forked(&rt->fork_guard))
-        return noria_fail(err, NORIA_E_STATE,
-                          "offloaded weights cannot be used in a forked child; use them in the "
-                          "parent, or start the child with spawn and load the model there");
-    pthread_mutex_lock(&rt->lock);
-    return NORIA_OK;
-}
-
-noria_status noria_leave(noria_runtime *rt, noria_status status) {
-    pthread_mutex_unlock(&rt->lock);
-    return status;
-}
-
 bool noria_await(noria_runtime *rt) {
     return noria_cond_wait_until(&rt->changed, &rt->lock, noria_now_ns() + NORIA_POLL_NS);
 }

@@ -305,6 +305,10 @@ static inline bool noria_has_device(const noria_runtime *rt) {
 static inline bool noria_keeps_nothing(const noria_runtime *rt) {
     return rt->config.flags & NORIA_KEEP_NOTHING || rt->survey.warming;
 }
+/* The weight that was registered: itself, or the whole of a part. */
+static inline const noria_weight *noria_origin(const noria_weight *weight) {
+    return weight->whole ? weight->whole : weight;
+}
 static inline bool noria_is_part(const noria_unit *unit) { return unit->index == 0; }
 /* A part that lives for one lease. */
 static inline bool noria_is_gathered(const noria_unit *unit) {

@@ -27,7 +27,7 @@ struct noria_trace {
 
 static void add(noria_trace *trace, const noria_weight *weight, event made) {
     if (made.start_ns < trace->start_ns) return;
-    made.weight = (weight->whole ? weight->whole : weight)->id;
+    made.weight = noria_origin(weight)->id;
     if (trace->count < MOST_EVENTS &&
         noria_grow(&trace->events, &trace->capacity, trace->count + 1, sizeof made))
         trace->events[trace->count++] = made;

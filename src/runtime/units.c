@@ -100,7 +100,7 @@ void noria_unit_collect(noria_runtime *rt, noria_unit *unit) {
         for (int tier = 0; tier < 2; tier++)
             if (!unit->slots[tier].busy) noria_slot_drop(rt, &unit->slots[tier]);
         if (unit->holds) return;
-        noria_weight *whole = unit->weights ? unit->weights->whole : NULL;
+        noria_weight *whole = unit->weights->whole;
         noria_unit_free(rt, unit);
         unit = whole ? whole->unit : NULL;
         if (unit) unit->holds--;

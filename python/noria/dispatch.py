@@ -86,7 +86,7 @@ def install() -> None:
         from_dlpack=private.from_dlpack,
         storage_of=private.storage_of,
         storage_users=private.storage_users,
-        tensor_users=private.tensor_users,
+        mode_count=private.mode_count,
         grad_enabled=torch.is_grad_enabled,
         autocast_enabled=private.autocast_enabled,
         no_subclasses=private.no_subclasses,

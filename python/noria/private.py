@@ -105,6 +105,7 @@ no_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 no_transforms: Callable[[], Any] = _C._DisableFuncTorch
 no_inference_mode: Callable[[bool], Any] = _C._InferenceMode
 autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 innermost_mode: Callable[[], object] = _python_dispatch._get_current_dispatch_mode
 
 

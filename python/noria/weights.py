@@ -323,6 +323,8 @@ class Place(_core.Place):
     def resolve(self) -> tuple[Place | None, Finish | None]:
         """What to lease, if anything, and what makes this place's tensor of it, if anything."""
         weight: Weight = self.weight
+        if weight.id:
+            return self, None
         with _states:
             weight.hand_over()
             if weight.id:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import noria
 from noria.ghost import Ghost, weight_of
@@ -180,6 +181,21 @@ def test_function_transforms_and_other_subclasses_work_beside_ghosts(streamed, d
     twins.same(lambda model: torch.func.jvp(model, (x,), (x,)))
     twins.same(lambda model: model(x.as_subclass(Tagged)).as_subclass(torch.Tensor))
     assert type(twins.model(x.as_subclass(Tagged))) is Tagged
+    assert_streamed(twins.run)
+
+
+def test_a_real_tensor_that_a_mode_keeps_stays_valid(streamed, device):
+    class Keeps(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.addmm.default:
+                kept.append(args[2].detach())
+            return func(*args, **(kwargs or {}))
+
+    twins, kept = Twins(streamed, device), []
+    with torch.no_grad(), Keeps():
+        twins.model[0][0](twins.input)
+    twins.check()
+    assert_same(kept.pop(), twins.loaded[0][0].weight.t())
     assert_streamed(twins.run)
 
 

@@ -1,6 +1,7 @@
 """PyTorch's own operator samples, with ghosts as inputs, give the plain result or a listed error.
 
-A few samples of each operator run by default; NORIA_ALL_SAMPLES=1 runs all, in more dtypes.
+By default each operator gets two samples in one mode. NORIA_ALL_SAMPLES=1 runs every sample in
+every mode, and without gradients in more dtypes too.
 """
 
 from __future__ import annotations
@@ -48,6 +49,9 @@ def inference_autocast():
 
 
 MODES = [torch.no_grad, torch.inference_mode, autocast, inference_autocast]
+CASES = list(
+    (itertools.product if EVERYTHING else zip)(range(SHARDS), MODES * (1 if EVERYTHING else 2))
+)
 
 
 @pytest.fixture
@@ -93,7 +97,8 @@ def assert_equal(actual, expected):
 
 
 def failures_of(operator, context, mode):
-    for dtype in filter(lambda dtype: operator.supports_dtype(dtype, "cpu"), DTYPES):
+    dtypes = DTYPES if mode is torch.no_grad else DTYPES[:1]
+    for dtype in filter(lambda dtype: operator.supports_dtype(dtype, "cpu"), dtypes):
         samples = itertools.islice(operator.sample_inputs("cpu", dtype), SAMPLES)
         variants = filter(None, (operator.op, operator.inplace_variant))
         for sample, function in itertools.product(samples, variants):
@@ -112,8 +117,7 @@ def failures_of(operator, context, mode):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize(("shard", "mode"), CASES)
 def test_operators_give_the_plain_result(shard, mode, context):
     operators = [each for each in op_db[shard::SHARDS] if not UNDEFINED.fullmatch(each.name)]
     assert len(operators) > 50

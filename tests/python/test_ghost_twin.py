@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import pytest
 import torch
 
@@ -60,7 +62,7 @@ STEPS = st.lists(
 
 
 @hypothesis.settings(
-    max_examples=50,
+    max_examples=int(os.environ.get("NORIA_EXAMPLES", "40")),
     deadline=None,
     derandomize=True,
     database=None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import re
+import sys
 import weakref
 from pathlib import Path
 
@@ -39,11 +40,14 @@ def test_every_name_is_tested_here():
 def test_users_of_a_tensor_and_of_its_storage_are_counted():
     tensor = torch.ones(4)
     storage = private.storage_of(tensor)
-    assert (private.storage_users(storage), private.tensor_users(tensor)) == (1, 1)
+    references = sys.getrefcount(tensor)
+    assert private.storage_users(storage) == 1
     view = tensor[1:]
     assert private.storage_of(view) == storage
     assert private.view_base(view) is tensor
-    assert (private.storage_users(storage), private.tensor_users(tensor)) == (2, 2)
+    assert private.storage_users(storage) == 2
+    assert private.tensor_users(tensor) == 2
+    assert sys.getrefcount(tensor) == references + 1
     del view
     tensor.untyped_storage()
     assert private.storage_users(storage) == 2
@@ -171,6 +175,7 @@ def test_autocast_and_dispatch_modes_are_seen():
     assert not private.is_autocast(aten.neg.default, "cpu")
     with private.TorchDispatchMode() as mode:
         assert private.innermost_mode() is mode
+        assert private.mode_count() == 1
 
 
 def test_a_dispatch_can_start_afresh():

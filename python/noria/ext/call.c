@@ -67,6 +67,7 @@ static int find_in(operands *found, PyObject *value) {
 int noria_py_operands_find(operands *found, PyObject *args, PyObject *kwargs) {
     found->items = found->inline_items;
     found->count = 0;
+    found->unobserved = false;
     found->capacity = NORIA_PY_INLINE_OPERANDS;
     Py_ssize_t count = PyTuple_Size(args);
     for (Py_ssize_t i = 0; i < count; i++)
@@ -200,14 +201,14 @@ static int make_argument(operand *item) {
 }
 
 /* Whether, after the call, anything but its operand may refer to the argument's bytes. */
-static bool may_be_shared(const operand *item) {
+static bool may_be_shared(const operand *item, bool unobserved) {
     if (!item->place || item->written) return true;
     if (!item->real.storage) return true;
     long ours = item->argument == item->real.tensor ? 2 : 1;
-    return Py_REFCNT(item->real.tensor) != ours ||
-           count_users(noria_py_hooks.storage_users, item->real.storage) !=
-               item->real.storage_users ||
-           count_users(noria_py_hooks.tensor_users, item->real.tensor) != 1;
+    /* PyTorch adds a reference to the Python object while C++ code holds the tensor or a view. */
+    if (Py_REFCNT(item->real.tensor) != ours) return true;
+    return !unobserved && count_users(noria_py_hooks.storage_users, item->real.storage) !=
+                              item->real.storage_users;
 }
 
 /* ---- The call ---- */
@@ -254,7 +255,7 @@ static PyObject *call_substituted(operands *found, PyObject *function, PyObject 
 static PyObject *settle(operands *found, PyObject *result) {
     for (size_t i = 0; result && i < found->count; i++) {
         operand *item = &found->items[i];
-        if (may_be_shared(item)) {
+        if (may_be_shared(item, found->unobserved)) {
             PyObject *restored =
                 PyErr_Occurred()
                     ? NULL

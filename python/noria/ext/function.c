@@ -74,7 +74,7 @@ static bool has_option(PyObject *kwargs, PyObject *name) {
 }
 
 /* Gives 1, 0 or -1. */
-static int needs_dispatch(const operands *found, PyObject *args, PyObject *kwargs) {
+static int needs_dispatch(operands *found, PyObject *args, PyObject *kwargs) {
     if (!found->count) return 1;
     if (kwargs && (has_option(kwargs, out_name) || has_option(kwargs, max_norm_name))) return 1;
     int grad_enabled = is_true(PyObject_CallNoArgs(noria_py_hooks.grad_enabled));
@@ -90,7 +90,12 @@ static int needs_dispatch(const operands *found, PyObject *args, PyObject *kwarg
     PyObject *value = NULL;
     for (Py_ssize_t at = 0; !needed && kwargs && PyDict_Next(kwargs, &at, NULL, &value);)
         needed = argument_needs_dispatch(value, grad_enabled);
-    return needed;
+    if (needed || grad_enabled) return needed;
+    PyObject *modes = PyObject_CallNoArgs(noria_py_hooks.mode_count);
+    if (!modes) return -1;
+    found->unobserved = PyObject_Not(modes) == 1;
+    Py_DECREF(modes);
+    return 0;
 }
 
 /* A weight with rows goes to its handler, unless all of it is there for the taking. */
@@ -158,7 +163,7 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
     } hooks[] = {HOOK(ghost_type),       HOOK(tensor_type),
                  HOOK(parameter_type),   HOOK(from_dlpack),
                  HOOK(storage_of),       HOOK(storage_users),
-                 HOOK(tensor_users),     HOOK(grad_enabled),
+                 HOOK(mode_count),       HOOK(grad_enabled),
                  HOOK(autocast_enabled), HOOK(no_subclasses),
                  HOOK(direct_functions), HOOK(replaced_functions),
                  HOOK(row_handlers),     HOOK(defer),

@@ -62,8 +62,8 @@ typedef struct {
     PyObject *from_dlpack;
     PyObject *storage_of;
     PyObject *storage_users;
-    PyObject *tensor_users;
     PyObject *grad_enabled;
+    PyObject *mode_count;
     PyObject *autocast_enabled;
     PyObject *no_subclasses;
     PyObject *direct_functions;
@@ -125,6 +125,7 @@ typedef struct {
     operand *items;
     size_t count;
     size_t capacity;
+    bool unobserved; /* neither autograd nor a dispatch mode will see the real tensors */
     operand inline_items[NORIA_PY_INLINE_OPERANDS];
 } operands;
 

@@ -5,7 +5,7 @@
 #include "faults/sweep.h"
 #include "noria.h"
 
-#define BUDGET (128 * NORIA_KIB)
+#define BUDGET (64 * NORIA_KIB)
 #define LARGEST (BUDGET + 5000)
 #define KEYS 5
 
@@ -14,7 +14,7 @@ static char parked[KEYS][LARGEST + 8];
 static char returned[8 * KEYS][LARGEST];
 static atomic_int lent_out, returned_count;
 
-static uint64_t bytes_of(uint64_t key) { return key % KEYS == 2 ? LARGEST : 40000 + key; }
+static uint64_t bytes_of(uint64_t key) { return key % KEYS == 2 ? LARGEST : 18000 + key; }
 
 static void release(void *memory) {
     *(char *)memory ^= 1; /* a stash that still reads it gets wrong bytes */
@@ -31,9 +31,9 @@ static noria_status allocate(void *context, uint64_t bytes, void *stream, noria_
     return NORIA_OK;
 }
 
-static noria_status open_stash(sweep_device kind, noria_stash **out, noria_error *err) {
+static noria_status open_stash(device_kind kind, noria_stash **out, noria_error *err) {
     noria_device device;
-    NORIA_TRY(sweep_open_device(kind, &device, err));
+    NORIA_TRY(devices_open(kind, &device, err));
     noria_stash_config config = {.size = sizeof config,
                                  .device = &device,
                                  .ram_bytes = BUDGET,
@@ -60,14 +60,12 @@ static noria_status take(noria_stash *stash, uint64_t key, noria_error *err) {
     bool right = parcel.bytes == bytes_of(key) &&
                  disk_matches((char *)parcel.buffer + parcel.offset, 0, parcel.bytes, key);
     if (parcel.release) parcel.release(parcel.context);
-    /* A device that has died shows it at its next call, as it would to the kernel that follows. */
-    if (!right && noria_stash_drain(stash, 10000, err) == NORIA_E_DEVICE) return NORIA_E_DEVICE;
     sweep_require(right, "a parcel came back with wrong bytes");
     return NORIA_OK;
 }
 
 /* Activations, which come back in reverse; then gradients, of which one is left behind. */
-static bool train(noria_stash **stash, sweep_device device) {
+static bool train(noria_stash **stash, device_kind device) {
     SURVIVE(open_stash(device, stash, err));
     for (uint64_t key = 0; key < KEYS; key++) SURVIVE(park(*stash, key, NORIA_STASH_STACKED, err));
     for (uint64_t key = KEYS; key-- > 0;) SURVIVE(take(*stash, key, err));
@@ -77,7 +75,7 @@ static bool train(noria_stash **stash, sweep_device device) {
     return true;
 }
 
-static void script(sweep_device device) {
+static void script(device_kind device) {
     noria_stash *stash = NULL;
     lent_out = 0;
     (void)train(&stash, device);

@@ -2,7 +2,7 @@
 #include "faults/fixture.h"
 #include "faults/model.h"
 
-static bool live(model *m, sweep_device device) {
+static bool live(model *m, device_kind device) {
     if (!model_load(m, device) || !model_step(m)) return false;
     static const int edited[] = {WEIGHT_PLAIN, WEIGHT_GROUPED, WEIGHT_CAST, WEIGHT_ADOPTED,
                                  WEIGHT_TABLE};
@@ -11,7 +11,7 @@ static bool live(model *m, sweep_device device) {
     SURVIVE(noria_prefetch(m->rt, &(noria_request){.weight = m->ids[WEIGHT_PLAIN]}, 1, err));
     if (!model_step(m)) return false;
     SURVIVE(model_try_edit(m, WEIGHT_PLAIN, err));
-    SURVIVE(noria_runtime_resize(m->rt, NORIA_TIER_HOST, m->ram_bytes - 16 * NORIA_KIB, err));
+    SURVIVE(noria_runtime_resize(m->rt, NORIA_TIER_HOST, m->ram_bytes - 8 * NORIA_KIB, err));
     SURVIVE(noria_component_evict(m->rt, m->component, err));
     SURVIVE(model_try_edit(m, WEIGHT_UNALIGNED, err));
     SURVIVE(noria_runtime_drain(m->rt, 30000, err));
@@ -20,7 +20,7 @@ static bool live(model *m, sweep_device device) {
     return true;
 }
 
-static void script(sweep_device device) {
+static void script(device_kind device) {
     model m;
     (void)live(&m, device);
     noria_runtime_close(m.rt);

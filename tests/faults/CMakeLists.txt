@@ -2,7 +2,7 @@
 add_library(faults SHARED calls.c imports.c ledger.c)
 target_link_libraries(faults PRIVATE Threads::Threads)
 
-add_library(faults_support STATIC model.c sweep.c)
+add_library(faults_support STATIC devices.c model.c sweep.c)
 target_link_libraries(faults_support PUBLIC faults fake_cuda test_support)
 
 get_directory_property(programs DIRECTORY .. BUILDSYSTEM_TARGETS)

@@ -2,6 +2,7 @@
 #ifndef FAULTS_FIXTURE_H
 #define FAULTS_FIXTURE_H
 
+#include "faults/devices.h"
 #include "faults/faults.h"
 #include "support/disk.h"
 
@@ -17,6 +18,7 @@ static inline void assert_nothing_leaked(faults_held before) {
 
 static inline int faults_enter(void **state) {
     if (!faults_attach(NULL)) return -1;
+    devices_reset();
     held_at_start = faults_count_held();
     return checkpoints_enter(state);
 }

@@ -49,9 +49,9 @@ static bool add_weight(model *m, uint32_t source, int weight) {
                               .component = m->component};
     disk_pattern(expected[weight], offset, BYTES, SEED);
     if (weight == WEIGHT_JOINED) {
-        ranges[0].bytes = 20000;
-        ranges[desc.range_count++] = (noria_range){source, 8, BYTES - 20000};
-        disk_pattern(expected[weight] + 20000, 8, BYTES - 20000, SEED);
+        ranges[0].bytes = 6000;
+        ranges[desc.range_count++] = (noria_range){source, 8, BYTES - 6000};
+        disk_pattern(expected[weight] + 6000, 8, BYTES - 6000, SEED);
     } else if (weight == WEIGHT_GROUPED) {
         desc.unit_with = m->ids[WEIGHT_JOINED];
     } else if (weight == WEIGHT_CAST) {
@@ -76,9 +76,9 @@ static bool add_weight(model *m, uint32_t source, int weight) {
     return true;
 }
 
-static noria_status open_runtime(model *m, sweep_device kind, noria_error *err) {
+static noria_status open_runtime(model *m, device_kind kind, noria_error *err) {
     noria_device device;
-    NORIA_TRY(sweep_open_device(kind, &device, err));
+    NORIA_TRY(devices_open(kind, &device, err));
     noria_config config = {.size = sizeof config,
                            .device = &device,
                            .vram_bytes = 4 * BYTES,
@@ -88,8 +88,8 @@ static noria_status open_runtime(model *m, sweep_device kind, noria_error *err) 
     return noria_runtime_open(&config, &m->rt, err);
 }
 
-bool model_load(model *m, sweep_device device) {
-    *m = (model){.ram_bytes = (device == ON_HOST ? 9 : 5) * BYTES / 2};
+bool model_load(model *m, device_kind device) {
+    *m = (model){.ram_bytes = (device == ON_HOST ? 112 : 136) * NORIA_KIB};
     uint32_t source = 0;
     SURVIVE(open_runtime(m, device, err));
     SURVIVE(noria_component_add(m->rt, "model", NORIA_ROLE_MAIN, &m->component, err));
@@ -114,9 +114,7 @@ noria_status model_try_use(const model *m, int weight, noria_error *err) {
         const char *row = (char *)view.data + (view.flags & NORIA_VIEW_ROWS ? i : rows[i]) * size;
         right &= memcmp(row, expected[weight] + rows[i] * size, size) == 0;
     }
-    /* A device that has died shows it at its next call, as it would to the kernel that follows. */
     NORIA_TRY(noria_lease_release(lease, err));
-    if (!right) NORIA_TRY(noria_runtime_drain(m->rt, 10000, err));
     sweep_require(right, "a lease had wrong bytes");
     return NORIA_OK;
 }

@@ -8,7 +8,7 @@
 #include "faults/sweep.h"
 
 #define MODEL_FILE "model weights"
-#define MODEL_WEIGHT_BYTES (64 * NORIA_KIB)
+#define MODEL_WEIGHT_BYTES (20 * NORIA_KIB)
 
 enum {
     WEIGHT_PLAIN,
@@ -36,7 +36,7 @@ typedef struct {
 void model_write_file(bool cached);
 
 /* Under budgets that hold about a third of it. Close m->rt whatever the result. */
-bool model_load(model *m, sweep_device device);
+bool model_load(model *m, device_kind device);
 
 /* Lease one weight, or some of its rows, and fail the test if any byte is wrong. */
 noria_status model_try_use(const model *m, int weight, noria_error *err);

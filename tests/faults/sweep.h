@@ -2,23 +2,14 @@
 #ifndef FAULTS_SWEEP_H
 #define FAULTS_SWEEP_H
 
+#include "faults/devices.h"
 #include "faults/faults.h"
-#include "noria.h"
-
-typedef enum {
-    ON_HOST,
-    ON_SYNCHRONOUS_DEVICE, /* the CPU's entries as a device tier, wrapped so that each can fail */
-    ON_FAKE_CUDA
-} sweep_device;
-
-/* The host can read the device's memory, after a wait on the NULL stream. */
-noria_status sweep_open_device(sweep_device kind, noria_device *out, noria_error *err);
 
 /* Each N is tried twice. First the fault strikes once, and the call that it fails must work when it
  * is repeated. Then it lasts: until calls have failed twice, or for odd N while the script gives up
  * and closes. Nothing may leak or hang, and the fault must have struck in at least `least` places.
  */
-void sweep(void (*script)(sweep_device), sweep_device device, fault_kind kind, uint64_t least);
+void sweep(void (*script)(device_kind), device_kind device, fault_kind kind, uint64_t least);
 
 /* For scripts: repeats `call`, which reports to `err`, until it works. Returns false from the
  * calling function if the script is to give up. Outside a sweep, no failure is tolerated. */

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import mmap
 import os
 import shutil
@@ -74,8 +75,12 @@ def scratch(needed_bytes: int) -> Iterator[Path]:
         yield Path(folder)
 
 
-def direct_read_rate(folder: Path, count: int, threads: int = 3) -> float:
-    """Bytes a second for `count` bytes of O_DIRECT reads, in file order and round again."""
+def direct_read_rate(folder: Path, count: int, threads: int = 3, buffers: int = 1) -> float:
+    """Bytes a second for `count` bytes of O_DIRECT reads, in file order and round again.
+
+    Each thread fills its `buffers` in turn. One each is the disk's best case, as they stay in the
+    processor's cache.
+    """
     with contextlib.ExitStack() as stack:
         pieces = []
         for path in weight_files(folder):
@@ -86,16 +91,17 @@ def direct_read_rate(folder: Path, count: int, threads: int = 3) -> float:
         ready = threading.Barrier(threads + 1)
 
         def read() -> int:
-            with mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as buffer:
-                buffer.madvise(mmap.MADV_HUGEPAGE)
-                buffer.write(bytes(READ_BYTES))
-                ready.wait()
-                done = 0
-                with contextlib.suppress(IndexError):
-                    while True:
-                        descriptor, at = todo.pop()
-                        done += os.preadv(descriptor, [buffer], at)
-                return done
+            memory = mmap.mmap(-1, buffers * READ_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.write(bytes(len(memory)))
+            ring = [memoryview(memory)[i * READ_BYTES :][:READ_BYTES] for i in range(buffers)]
+            ready.wait()
+            done = 0
+            with contextlib.suppress(IndexError):
+                for buffer in itertools.cycle(ring):
+                    descriptor, at = todo.pop()
+                    done += os.preadv(descriptor, [buffer], at)
+            return done
 
         with ThreadPoolExecutor(threads) as pool:
             readers = [pool.submit(read) for _ in range(threads)]

@@ -66,7 +66,7 @@ def main() -> None:
             for case, samples in cases.items():
                 mine, theirs = samples["noria"], samples["accelerate"]
                 times = {
-                    "floor": floor.Comparison(samples["loaded"], samples["disk"], mine).floor,
+                    "floor": floor.floor_of(samples["loaded"], samples["disk"]),
                     "noria": seconds(mine),
                     "accelerate": seconds(theirs),
                 }

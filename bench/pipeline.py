@@ -122,5 +122,5 @@ def main() -> None:
             for skip, target in ((False, 1.05), (True, 1.15)):
                 floor.require_same(ours, whole, skip)
                 unkept = size - denoiser + (denoiser - budget) * (STEPS // 2 if skip else STEPS)
-                result = floor.Comparison.run(ours, whole, folder, unkept, skip, rounds=5, warm=0)
+                result = floor.Comparison.run(ours, whole, folder, unkept, skip, rounds=3, warm=0)
                 table.row("most skipped every other step" if skip else "all", *result.cells(target))

@@ -2,7 +2,7 @@
 #include "runtime/internal.h"
 
 /* Large enough to hide a system call or a launch, small enough to wait for. */
-#define CHUNK_BYTES (4 * NORIA_MIB)
+#define CHUNK_BYTES (8 * NORIA_MIB)
 
 /* From pinned memory: about a millisecond of PCIe, against the 100 us that a worker takes to wake.
  */

@@ -55,7 +55,6 @@ def _comparable_on_a_gpu(request: pytest.FixtureRequest, monkeypatch: pytest.Mon
 
     from noria import devices
 
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     torch.use_deterministic_algorithms(True, warn_only=True)
     for kind in ("flash", "mem_efficient", "cudnn"):  # their backward adds in any order
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)

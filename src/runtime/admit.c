@@ -217,7 +217,11 @@ noria_status noria_lease_advance(noria_lease *lease, noria_error *err) {
     /* A load that was abandoned takes its slot with it. */
     if (!has_all_slots(lease)) set_pinned(lease, false);
     if (!lease->pinned) NORIA_TRY(place(lease, err));
-    for (size_t i = 0; i < lease->count; i++)
-        if (!noria_top_slot(rt, unit_of(lease, i))->valid) return NORIA_E_BUSY;
+    for (size_t i = 0; i < lease->count; i++) {
+        noria_unit *unit = unit_of(lease, i);
+        bool write = lease->entries[i].write;
+        if (write && unit->move.kind == MOVE_SAVE) noria_move_abandon(rt, unit);
+        if (!noria_is_ready(rt, unit, write)) return NORIA_E_BUSY;
+    }
     return NORIA_OK;
 }

@@ -236,6 +236,13 @@ bool noria_survey_refused(noria_runtime *rt);
 
 static inline uintptr_t noria_this_thread(void) { return (uintptr_t)pthread_self(); }
 
+/* The bytes are there and, for a write, no job is copying them out. */
+static inline bool noria_is_ready(const noria_runtime *rt, noria_unit *unit, bool write) {
+    const noria_slot *slot = noria_top_slot(rt, unit);
+    uint32_t filling = (unit->move.to >> rt->top) & 1U;
+    return slot->valid && !(write && slot->busy > filling);
+}
+
 noria_status noria_request_check(noria_runtime *rt, const noria_request *request,
                                  noria_weight **weight, noria_error *err);
 /* Makes a lease that is not granted yet, and learns from it. */

@@ -42,8 +42,10 @@ static noria_status check_ready(noria_runtime *rt, const noria_request *requests
         noria_weight *weight;
         NORIA_TRY(noria_request_check(rt, &requests[i], &weight, err));
         weight = server_of(rt, weight, &requests[i], count == 1);
-        ready = ready && weight && noria_top_slot(rt, weight->unit)->valid &&
-                !(requests[i].flags & NORIA_REQUEST_WRITE && rt->lender);
+        bool write = requests[i].flags & NORIA_REQUEST_WRITE;
+        /* A write may have to copy lent pages first. */
+        ready =
+            ready && weight && noria_is_ready(rt, weight->unit, write) && !(write && rt->lender);
     }
     return ready ? NORIA_OK : noria_fail(err, NORIA_E_BUSY, "the weights are not there yet");
 }

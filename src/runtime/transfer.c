@@ -85,9 +85,13 @@ static noria_status complete(const transfer *t, void *stream, bool upload) {
     noria_job *job = t->job;
     if (!rt->ops.fence_create) return NORIA_OK;
     if (!job->worker) return rt->ops.synchronize(rt->device.self, &job->error);
-    NORIA_TRY(rt->ops.fence_record(rt->device.self, job->worker->fence, stream, &job->error));
-    if (upload) noria_job_issued(rt, job);
-    return rt->ops.fence_wait(rt->device.self, job->worker->fence, &job->error);
+    void *fence = job->worker->fence;
+    noria_status status = rt->ops.fence_record(rt->device.self, fence, stream, &job->error);
+    if (status == NORIA_OK && upload) noria_job_issued(rt, job);
+    if (status == NORIA_OK) status = rt->ops.fence_wait(rt->device.self, fence, &job->error);
+    /* Without its fence the copy may still be running, and both ends are about to be reused. */
+    if (status != NORIA_OK) (void)rt->ops.synchronize(rt->device.self, NULL);
+    return status;
 }
 
 static noria_status download(transfer *t) {

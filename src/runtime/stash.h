@@ -227,7 +227,7 @@ size_t noria_stash_predict(noria_stash *stash, const stash_entry *entry, uint64_
 
 /* ---- stash_worker.c: the jobs ---- */
 
-void *noria_stash_work(void *worker);
+void *noria_stash_work(void *argument); /* a stash_worker */
 void noria_stash_wake(noria_stash *stash); /* after any change */
 bool noria_stash_is_idle(noria_stash *stash);
 

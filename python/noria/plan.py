@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from noria import _core
-from noria.text import format_size, printable
+from noria.text import format_size, printable, table
 
 if TYPE_CHECKING:
     from noria.attachment import Attachment, Member
@@ -69,10 +69,7 @@ class Plan:
         for row in self.rows:
             figures = (f"{row.weights:,}", format_size(row.size))
             cells.append((row.component, row.role, row.kept_in, *figures, row.why))
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        for line in cells:
-            padded = zip(line, "<<<>><", widths, strict=True)
-            yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in padded).rstrip()
+        yield from table(cells, "<<<>><")
 
     def one_line(self) -> str:
         """The placements, for the log."""

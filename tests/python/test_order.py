@@ -51,11 +51,14 @@ def test_a_new_order_is_read_ahead_within_two_steps(
     assert_streamed(steps.run)
 
 
-def test_one_cached_step_does_not_spoil_those_after_it(streamed: Any, device: str) -> None:
+def test_after_one_cached_step_only_the_fork_is_in_doubt(streamed: Any, device: str) -> None:
     steps = Steps(streamed, device)
-    for order in [EVERY] * 3 + [[0, 15]] + [EVERY] * 2:
+    for order in [EVERY] * 3 + [[0, 15]]:
         steps.misses(order)
-    assert steps.misses(EVERY) == 0
+    # The skip is expected again for about as many steps as came before it.
+    misses = [steps.misses(EVERY) for _ in range(6)]
+    assert max(misses) <= 1
+    assert misses[-2:] == [0, 0]
 
 
 def test_skipping_on_every_other_step_is_learned(streamed: Any, device: str) -> None:

@@ -244,11 +244,18 @@ noria_status noria_stash_wait(noria_stash *stash, stash_call *call, noria_error 
     return noria_fail(err, NORIA_E_INTERRUPTED, "interrupted while waiting for the stash");
 }
 
+void noria_stash_resume(noria_stash *stash) {
+    if (!stash->paused || stash->failure.status != NORIA_OK) return;
+    stash->paused = false;
+    stash->attempts++;
+    noria_stash_wake(stash);
+}
+
 noria_status noria_stash_report(noria_stash *stash, noria_error *err) {
     if (stash->failure.status == NORIA_OK) return NORIA_OK;
     noria_status status = noria_fail_as(err, &stash->failure);
     stash->failure.status = NORIA_OK;
-    noria_stash_wake(stash);
+    pthread_cond_broadcast(&stash->changed); /* whoever else waits for room will try again */
     return status;
 }
 
@@ -256,6 +263,7 @@ noria_status noria_stash_drain(noria_stash *stash, uint32_t timeout_ms, noria_er
     NORIA_TRY(check_usable(stash, err));
     uint64_t deadline = noria_now_ns() + (uint64_t)timeout_ms * 1000000U;
     pthread_mutex_lock(&stash->lock);
+    noria_stash_resume(stash);
     bool in_time = timeout_ms > 0;
     while (in_time && !noria_stash_is_idle(stash))
         in_time = noria_cond_wait_until(&stash->changed, &stash->lock, deadline);

@@ -115,8 +115,10 @@ struct noria_stash {
     uint32_t working;
     bool closing;
     stash_worker *closer; /* the worker whose callback closed the stash, and which must finish it */
-    noria_error failure;  /* of a download or write; both pause until it has been reported */
+    noria_error failure;  /* of a download or write, until it has been reported */
     uint64_t failed_key;
+    bool paused;       /* since that failure: nothing is downloaded or written */
+    uint64_t attempts; /* how often a pause has ended */
 
     stash_entry **table;
     size_t table_size;
@@ -181,7 +183,10 @@ noria_status noria_stash_begin(noria_stash *stash, const noria_stash_options *op
                                stash_call *call, noria_error *err);
 /* Waits for any change, or for a while. Drops the lock. */
 noria_status noria_stash_wait(noria_stash *stash, stash_call *call, noria_error *err);
-/* Gives a background failure, if there is one, and lets the work that failed be tried again. */
+/* Tries again what failed and has been reported. Only a new call does so: an attempt made before
+ * the caller could mend the cause would fail its retry too. */
+void noria_stash_resume(noria_stash *stash);
+/* Gives a background failure, if there is one, once. */
 noria_status noria_stash_report(noria_stash *stash, noria_error *err);
 /* Frees what is left of a closed stash once it has no owner. Ends the caller's hold on the lock. */
 void noria_stash_disown(noria_stash *stash);
@@ -227,7 +232,7 @@ size_t noria_stash_predict(noria_stash *stash, const stash_entry *entry, uint64_
 
 /* ---- stash_worker.c: the jobs ---- */
 
-void *noria_stash_work(void *argument); /* a stash_worker */
+void *noria_stash_work(void *argument);    /* a stash_worker */
 void noria_stash_wake(noria_stash *stash); /* after any change */
 bool noria_stash_is_idle(noria_stash *stash);
 

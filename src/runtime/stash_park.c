@@ -45,6 +45,7 @@ static noria_status make_room(noria_stash *stash, const stash_entry *entry, stas
                               "key %" PRIu64 " is already parked; take or drop it first",
                               entry->key);
         NORIA_TRY(noria_stash_report(stash, err));
+        noria_stash_resume(stash);
         send_oldest_away(stash, entry);
         if (has_room(stash, entry)) return NORIA_OK;
         if (!revoke_one(stash)) NORIA_TRY(noria_stash_wait(stash, call, err));
@@ -57,6 +58,7 @@ static noria_status write_through(noria_stash *stash, stash_entry *entry, stash_
     noria_status status = NORIA_OK;
     entry->holds++;
     while (status == NORIA_OK && entry->source.bytes && !entry->dropped) {
+        noria_stash_resume(stash);
         status = noria_stash_report(stash, err);
         if (status == NORIA_OK) status = noria_stash_wait(stash, call, err);
     }

@@ -42,7 +42,7 @@ static bool has_room(const noria_stash *stash, const job *work) {
 
 static bool find_in(const noria_stash *stash, const stash_node *list, job_kind kind, job *out) {
     bool outward = kind == DOWNLOAD || kind == WRITE;
-    if (outward && stash->failure.status != NORIA_OK) return false;
+    if (outward && stash->paused) return false;
     for (const stash_node *node = list->next; node->entry; node = node->next) {
         stash_entry *entry = node->entry;
         if (entry->revoked || (outward && entry->claimed)) continue;
@@ -186,14 +186,15 @@ static void succeed(noria_stash *stash, const job *work) {
         stash_list_remove(&entry->in_tier);
 }
 
-static void fail(noria_stash *stash, const job *work, const noria_error *cause) {
+static void fail(noria_stash *stash, const job *work, uint64_t attempt, const noria_error *cause) {
     stash_entry *entry = work->entry;
     if (needs_block(stash, work->kind)) give_block(stash, work->piece);
     if (work->kind == READ || work->kind == UPLOAD) {
         /* If it was only read ahead, its take tries again. */
         entry->revoked = true;
         if (entry->failure) *entry->failure = *cause;
-    } else if (stash->failure.status == NORIA_OK && !entry->dropped) {
+    } else if (!stash->paused && attempt == stash->attempts && !entry->dropped) {
+        stash->paused = true;
         stash->failure = *cause;
         stash->failed_key = entry->key;
     }
@@ -201,6 +202,7 @@ static void fail(noria_stash *stash, const job *work, const noria_error *cause) 
 
 static void do_job(noria_stash *stash, const job *work, void **fence) {
     noria_error err = {.message = "the device failed to copy"};
+    uint64_t attempt = stash->attempts;
     stash->working++;
     work->entry->jobs++;
     work->piece->busy = true;
@@ -217,7 +219,7 @@ static void do_job(noria_stash *stash, const job *work, void **fence) {
     if (status == NORIA_OK)
         succeed(stash, work);
     else
-        fail(stash, work, &err);
+        fail(stash, work, attempt, &err);
     noria_stash_settle(stash, work->entry);
     noria_stash_trim_heap(stash);
     if (--stash->working == 0) pthread_cond_broadcast(&stash->changed);

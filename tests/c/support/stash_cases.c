@@ -205,7 +205,9 @@ static void test_a_failure_is_forgotten_with_the_key_that_met_it(void **state) {
     assert_int_equal(stash_rig_try_open(rig, config, NULL), NORIA_OK);
     stash_rig_park(rig, 1, pages(20), 0);
     assert_int_equal(noria_stash_drain(rig->stash, 60000, NULL), NORIA_E_SPILL);
-    usleep(20000); /* for the next attempt to fail too */
+    stash_rig_park(rig, 2, 1, 0);
+    noria_stash_drop(rig->stash, 2);
+    usleep(20000); /* for the attempt that this began to fail too */
     noria_stash_drop(rig->stash, 1);
     assert_int_equal(stash_rig_settled(rig).entries, 0);
 }

@@ -33,6 +33,7 @@ typedef struct creditor {
 typedef struct {
     noria_span span; /* addresses */
     creditor *from;
+    bool overwritten; /* a recall failed, and the caller went on to use the pages */
 } loan;
 
 struct noria_lender {
@@ -73,7 +74,7 @@ static bool split_at(noria_lender *lender, uint64_t address) {
     if (!head || head->span.start == address) return true;
     loan *tail = malloc(sizeof *tail);
     if (!tail) return false;
-    tail->from = head->from;
+    *tail = *head;
     tail->from->loans++;
     noria_spans_remove(&lender->loans, &head->span);
     book(lender, tail, address, noria_span_end(&head->span));
@@ -141,7 +142,8 @@ static bool swap_for_copy(noria_lender *lender, loan *lent) {
 }
 
 /* A loan that cannot be split is copied whole. One that cannot be ended at all stays on the books
- * and under its lease, where it still works as private memory. */
+ * and under its lease, where it still works as private memory. Later recalls leave it alone: one
+ * for another part of a page would wipe what has been written there since. */
 static void recall(noria_lender *lender, uint64_t start, uint64_t end) {
     if (!first_loan(lender, start, end)) return;
     (void)split_at(lender, start);
@@ -149,11 +151,12 @@ static void recall(noria_lender *lender, uint64_t start, uint64_t end) {
     uint64_t at = start;
     for (loan *lent; (lent = first_loan(lender, at, end));) {
         at = noria_span_end(&lent->span);
+        if (lent->overwritten) continue;
         if (lent->span.start >= start && at <= end &&
             map_fresh(pointer_to(lent->span.start), lent->span.bytes))
             strike(lender, lent);
-        else
-            (void)swap_for_copy(lender, lent);
+        else if (!swap_for_copy(lender, lent))
+            lent->overwritten = true;
     }
 }
 
@@ -259,7 +262,7 @@ static bool map_loan(noria_lender *lender, noria_file *file, uint64_t offset, ch
     (void)madvise(dst, bytes, MADV_DONTFORK);
     (void)madvise(dst, bytes, MADV_RANDOM); /* no read-ahead into the rest of the file */
     strike_all(lender, start, start + bytes);
-    lent->from = from;
+    *lent = (loan){.from = from};
     book(lender, lent, start, start + bytes);
     return true;
 }

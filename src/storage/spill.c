@@ -178,11 +178,12 @@ static bool is_full(int code) { return code == ENOSPC || code == EDQUOT; }
 static noria_status failed(const noria_spill *spill, const char *action, int code,
                            noria_error *err) {
     if (code == NORIA_IO_ENDED) code = EIO;
+    const char *fix = "set spill_dir to a writable folder on a local disk";
+    if (is_full(code))
+        fix = "free some space there, set spill_dir to another disk, or raise the ram budget";
+    if (code == EMFILE || code == ENFILE) fix = "raise the limit on open files (ulimit -n)";
     return noria_fail_native(err, NORIA_E_SPILL, code, "cannot %s the spill file in %s: %s; %s",
-                             action, spill->dir, noria_errno_text(code).text,
-                             is_full(code) ? "free some space there, set spill_dir to another "
-                                             "disk, or raise the ram budget"
-                                           : "set spill_dir to a writable folder on a local disk");
+                             action, spill->dir, noria_errno_text(code).text, fix);
 }
 
 static void make_folders(const char *dir) {

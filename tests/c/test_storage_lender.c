@@ -286,6 +286,20 @@ static void test_memory_can_be_freed_while_none_is_to_be_had(void **state) {
     end();
 }
 
+static void test_a_page_filled_in_parts_survives_a_recall_that_failed(void **state) {
+    (void)state;
+    begin();
+    assert_true(lend_all());
+    faults_fail(FAULT_ALLOC, 1, true);
+    noria_lender_recall(lender, slot, NORIA_PAGE);
+    disk_pattern(slot, 0, 100, 2);
+    faults_stop();
+    noria_lender_recall(lender, slot, NORIA_PAGE);
+    assert_int_equal(truncate("weights", 0), 0);
+    assert_true(disk_matches(slot, 0, 100, 2));
+    end();
+}
+
 static void test_many_overlapping_loans_each_keep_their_bytes(void **state) {
     (void)state;
     begin();
@@ -320,6 +334,7 @@ int main(void) {
         FAULTS_TEST(test_a_lease_that_the_kernel_took_away_is_reported_without_sigbus),
         FAULTS_TEST(test_edits_stay_out_of_the_file_and_survive_closing),
         FAULTS_TEST(test_memory_can_be_freed_while_none_is_to_be_had),
+        FAULTS_TEST(test_a_page_filled_in_parts_survives_a_recall_that_failed),
         FAULTS_TEST(test_many_overlapping_loans_each_keep_their_bytes),
         FAULTS_TEST(test_loans_keep_their_bytes_whichever_allocation_fails),
     };

@@ -14,6 +14,14 @@ static noria_status attempt(noria_status refusal, noria_error *err) {
     return noria_fail(err, refusal, "the test's device failed; try again");
 }
 
+/* A device that reports a failure has dropped its queued work. The fake has not, so the
+ * work is waited for first. */
+static noria_status fail_when_idle(void *self, noria_error *err) {
+    if (attempt(NORIA_E_DEVICE, err) == NORIA_OK) return NORIA_OK;
+    (void)real.synchronize(self, NULL);
+    return NORIA_E_DEVICE;
+}
+
 static noria_status my_alloc(void *self, uint64_t bytes, void **buffer, noria_error *err) {
     NORIA_TRY(attempt(NORIA_E_NOMEM, err));
     return real.alloc(self, bytes, buffer, err);
@@ -21,19 +29,19 @@ static noria_status my_alloc(void *self, uint64_t bytes, void **buffer, noria_er
 
 static noria_status my_memory(void *self, uint64_t *free_bytes, uint64_t *total_bytes,
                               noria_error *err) {
-    NORIA_TRY(attempt(NORIA_E_DEVICE, err));
+    NORIA_TRY(fail_when_idle(self, err));
     return real.memory(self, free_bytes, total_bytes, err);
 }
 
 static noria_status my_upload(void *self, void *buffer, uint64_t offset, const void *src,
                               uint64_t bytes, noria_error *err) {
-    NORIA_TRY(attempt(NORIA_E_DEVICE, err));
+    NORIA_TRY(fail_when_idle(self, err));
     return real.upload(self, buffer, offset, src, bytes, err);
 }
 
 static noria_status my_download(void *self, void *dst, void *buffer, uint64_t offset,
                                 uint64_t bytes, noria_error *err) {
-    NORIA_TRY(attempt(NORIA_E_DEVICE, err));
+    NORIA_TRY(fail_when_idle(self, err));
     return real.download(self, dst, buffer, offset, bytes, err);
 }
 
@@ -45,14 +53,6 @@ static noria_status my_pin(void *self, void *host, uint64_t bytes, noria_error *
 static noria_status my_fence_create(void *self, int timed, void **fence, noria_error *err) {
     NORIA_TRY(attempt(NORIA_E_NOMEM, err));
     return real.fence_create(self, timed, fence, err);
-}
-
-/* A device that reports a failure from these has dropped its queued work. The fake has not, so the
- * work is waited for first. */
-static noria_status fail_when_idle(void *self, noria_error *err) {
-    if (attempt(NORIA_E_DEVICE, err) == NORIA_OK) return NORIA_OK;
-    (void)real.synchronize(self, NULL);
-    return NORIA_E_DEVICE;
 }
 
 static noria_status my_synchronize(void *self, noria_error *err) {

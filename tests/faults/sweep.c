@@ -54,8 +54,9 @@ bool sweep_goes_on(const char *call, noria_status status, const noria_error *err
     /* Nothing works after a device has failed, and what only it held is gone. */
     if (now.lasts == UNTIL_CLOSED || status == NORIA_E_DEVICE) return false;
     now.failures++;
-    /* Work that failed in the background before the mending may still be reported once. */
-    sweep_require(now.failures <= (now.lasts == ONCE ? 1 : 3), what);
+    /* Work that failed in the background before the mending may still be reported: once for
+     * each of up to six workers. */
+    sweep_require(now.failures <= (now.lasts == ONCE ? 1 : 2 + 6), what);
     if (now.failures == 2) faults_stop();
     return true;
 }
@@ -92,6 +93,15 @@ static bool run_once(void (*script)(device_kind), uint64_t nth, duration lasts) 
     return faults_fired() > 0;
 }
 
+/* Builds that run many times slower take a sample. The others try every N. */
+static uint64_t stride(void) {
+#ifdef __SANITIZE_THREAD__
+    return 7;
+#else
+    return getenv("NORIA_TEST_EMULATED") ? 7 : 1;
+#endif
+}
+
 void sweep(void (*script)(device_kind), device_kind device, fault_kind kind, uint64_t least) {
     (void)signal(SIGALRM, report_hang);
     now.running = true;
@@ -99,7 +109,7 @@ void sweep(void (*script)(device_kind), device_kind device, fault_kind kind, uin
     now.kind = kind;
     uint64_t nth = 0;
     for (bool struck = true; struck;) {
-        nth++;
+        nth += stride();
         struck = run_once(script, nth, ONCE);
         struck |= run_once(script, nth, nth % 2 ? UNTIL_CLOSED : UNTIL_MENDED);
     }

@@ -200,7 +200,7 @@ def live(twins, faults, lasting):
                 break
             except (noria.NoriaError, MemoryError) as error:
                 failures += 1
-                if not faults.fired or failures > (3 if lasting else 1) or "\n" in str(error):
+                if not faults.fired or failures > (8 if lasting else 1) or "\n" in str(error):
                     raise
                 faults.stop()
     faults.stop()

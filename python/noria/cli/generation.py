@@ -30,7 +30,8 @@ def generator_class(request: Request, config: Any) -> Any:
     is_encoder = not config.is_encoder_decoder and not getattr(config, "is_decoder", True)
     is_encoder &= type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     is_remote = auto.__name__ in (getattr(config, "auto_map", None) or {})
-    if is_encoder or not (is_remote or type(config) in known):
+    # Looking the class up imports it, which then does not count as memory that loading took.
+    if is_encoder or not (is_remote or known.get(type(config), None)):
         cause = f"a {quoted(config.model_type)} model does not turn text into text"
         raise request.bad("", f"{cause}; use noria.load from Python, or `noria plan`")
     return auto

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from noria import _core
+from noria.cli.model import requested
 from noria.cli.terminal import Progress, libraries_hushed
 from noria.loading import load_request
-from noria.loading.repository import Repository
-from noria.loading.request import Request
 from noria.offloading import find
-from noria.options import Options
 from noria.run import Offload
 from noria.text import format_size, printable, table
 
@@ -21,14 +19,7 @@ _MOST_TRIES = 8
 
 
 def main(arguments: Namespace) -> int:
-    options = Options.parse(
-        device=arguments.device, ram=arguments.ram, vram=arguments.vram, dtype=arguments.dtype
-    )
-    request = Request(
-        Repository(arguments.model),
-        dtype=options.dtype,
-        trust_remote_code=arguments.trust_remote_code,
-    )
+    request, options = requested(arguments)
     with Progress() as progress:
         progress.show(f"loading {arguments.model}")
         with libraries_hushed():

@@ -18,10 +18,10 @@ import torch
 
 from noria.cli import FAILED
 from noria.cli.generation import Printer, encode, generate, generator_class, load_tokenizer
+from noria.cli.model import requested
 from noria.cli.terminal import Progress, libraries_hushed, note
 from noria.errors import NoriaError
 from noria.loading import load_request
-from noria.loading.repository import Repository
 from noria.loading.request import Request
 from noria.offloading import find
 from noria.options import Options
@@ -31,16 +31,9 @@ from noria.text import first_line, format_size, table
 
 
 def main(arguments: Namespace) -> int:
-    options = Options.parse(
-        device=arguments.device, ram=arguments.ram, vram=arguments.vram, dtype=arguments.dtype
-    )
+    request, options = requested(arguments)
     if arguments.trace is not None:
         _check_trace_path(arguments.trace)
-    request = Request(
-        Repository(arguments.model),
-        dtype=options.dtype,
-        trust_remote_code=arguments.trust_remote_code,
-    )
     with Progress() as progress:
         progress.show(f"loading {arguments.model}")
         with libraries_hushed():

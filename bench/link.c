@@ -1,5 +1,6 @@
 /* Step time against the floor on the fake GPU's simulated link, when compute, the upload or the
- * disk is the limit. The runtime, the CUDA device and the disk are real.
+ * disk is the limit. The runtime, the CUDA device and the disk are real; copies and kernels only
+ * take time, so it is the tests that show right bytes.
  *
  * usage: bench_link [FOLDER]   where a 512 MiB file is written; not a tmpfs */
 #include <fcntl.h>
@@ -31,7 +32,7 @@ static const regime regimes[] = {
     {"disk-bound", 0.02, 16e9, MODEL_BYTES / 4, MODEL_BYTES / 8},
 };
 
-static gpu_model model = {.count = WEIGHTS, .weight_bytes = WEIGHT_BYTES, .glance = true};
+static gpu_model model = {.count = WEIGHTS, .weight_bytes = WEIGHT_BYTES, .blind = true};
 
 static double seconds_since(uint64_t ns) { return (double)(noria_now_ns() - ns) / 1e9; }
 static double larger(double a, double b) { return a > b ? a : b; }
@@ -90,8 +91,9 @@ static noria_status time_steps(double *seconds, noria_error *err) {
 }
 
 static noria_status measure(const regime *r, noria_error *err) {
-    fake_cuda_reset(
-        &(fake_cuda_settings){.link_rate = (uint64_t)r->link_rate, .granule_bytes = 2 * NORIA_MIB});
+    fake_cuda_reset(&(fake_cuda_settings){.link_rate = (uint64_t)r->link_rate,
+                                          .granule_bytes = 2 * NORIA_MIB,
+                                          .hollow_above_bytes = 64 * NORIA_KIB});
     NORIA_INIT(noria_device, device);
     NORIA_TRY(noria_device_open_cuda(0, &device, err));
     fake_cuda_counts before, after;
@@ -123,8 +125,7 @@ static noria_status measure(const regime *r, noria_error *err) {
            floors[ROUNDS / 2] * 1e3, ratios[ROUNDS / 2], ratios[0], ratios[ROUNDS - 1],
            (unsigned long long)(after.downloaded_bytes - before.downloaded_bytes));
     const char *violation = fake_cuda_violation();
-    if (!violation && !gpu_model_wrong_kernels()) return NORIA_OK;
-    return noria_fail(err, NORIA_E_STATE, "%s", violation ? violation : "a kernel met wrong bytes");
+    return violation ? noria_fail(err, NORIA_E_STATE, "%s", violation) : NORIA_OK;
 }
 
 int main(int argc, char **argv) {

@@ -21,6 +21,9 @@ typedef struct {
     /* For CPU tensors as device tensors: the host can read device memory, and the legacy stream
      * is the calling thread, which a wait on that stream therefore blocks. */
     uint64_t host_computes;
+    /* For benchmarks: larger copies take their time but move nothing. A real link costs the host's
+     * cores nothing, and memcpy would. */
+    uint64_t hollow_above_bytes;
     /* Broken installations: */
     uint64_t driver_version; /* 13000 */
     uint64_t init_result;

@@ -263,7 +263,8 @@ static cu_result copy(const char *function, cu_address address, void *memory, si
     work *w = stream->last;
     w->to = up ? device : memory;
     w->from = up ? memory : device;
-    w->bytes = bytes;
+    uint64_t hollow = fake.settings.hollow_above_bytes;
+    w->bytes = hollow && bytes > hollow ? 0 : bytes;
     w->sampled = up && !unfinished(&host, (uintptr_t)memory, bytes, true);
     if (w->sampled) w->sample = fake_sample(memory, bytes);
     note_use(&host, stream, (uintptr_t)memory, bytes, !up);

@@ -25,7 +25,8 @@ ILLEGAL_ADDRESS = 700
 
 # The fields of fake_cuda_settings and fake_cuda_counts, in order.
 _SETTINGS = """device_count memory_bytes granule_bytes link_rate latency_ns jitter_ns seed
-    pin_limit_bytes host_computes driver_version init_result lacks_function corrupts_copies"""
+    pin_limit_bytes host_computes hollow_above_bytes driver_version init_result lacks_function
+    corrupts_copies"""
 _COUNTS = """calls faults uploaded_bytes downloaded_bytes pageable_bytes largest_copy_bytes
     device_bytes peak_device_bytes pinned_bytes peak_pinned_bytes host_waits context_depth
     violations"""

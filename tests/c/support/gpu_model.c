@@ -19,25 +19,19 @@ uint64_t gpu_model_wrong_kernels(void) { return atomic_load(&wrong_kernels); }
 
 static uint64_t word_at(uint64_t key, uint64_t index) { return key + index * 0x9E3779B97F4A7C15U; }
 
-static bool holds(const uint64_t *words, uint64_t bytes, uint64_t key, uint64_t stride) {
-    for (uint64_t i = 0; i < bytes / WORD; i += stride)
+static bool holds(const uint64_t *words, uint64_t bytes, uint64_t key) {
+    for (uint64_t i = 0; i < bytes / WORD; i++)
         if (words[i] != word_at(key, i)) return false;
     return true;
 }
 
-static void check(const void *memory, uint64_t bytes, uint64_t key, uint64_t stride) {
-    if ((uintptr_t)memory % 256 || !holds(memory, bytes, key, stride))
-        atomic_fetch_add(&wrong_kernels, 1);
+static void check(void *memory, uint64_t bytes, uint64_t key) {
+    if ((uintptr_t)memory % 256 || !holds(memory, bytes, key)) atomic_fetch_add(&wrong_kernels, 1);
     atomic_fetch_add(&kernels, 1);
 }
 
-static void read_all(void *memory, uint64_t bytes, uint64_t key) { check(memory, bytes, key, 1); }
-static void read_some(void *memory, uint64_t bytes, uint64_t key) {
-    check(memory, bytes, key, 8191);
-}
-
 static void increment(void *memory, uint64_t bytes, uint64_t key) {
-    read_all(memory, bytes, key);
+    check(memory, bytes, key);
     for (uint64_t i = 0; i < bytes / WORD; i++) ((uint64_t *)memory)[i]++;
 }
 
@@ -98,7 +92,7 @@ static noria_status run(gpu_model *model, size_t index, void *stream, bool write
                                .bytes = view.bytes,
                                .writes = writes,
                                .duration_ns = model->kernel_ns,
-                               .run = model->glance ? read_some : read_all,
+                               .run = check,
                                .tag = model->weights[index].key};
     if (writes) {
         kernel.run = increment;
@@ -129,7 +123,7 @@ bool gpu_model_reads_back(gpu_model *model) {
         uint64_t bytes = model->weights[w].bytes;
         ok =
             noria_weight_read(model->rt, model->weights[w].id, 0, bytes, words, NULL) == NORIA_OK &&
-            holds(words, bytes, model->weights[w].key, 1);
+            holds(words, bytes, model->weights[w].key);
     }
     free(words);
     return ok;

@@ -11,8 +11,7 @@ typedef struct {
     size_t count;
     uint64_t weight_bytes; /* the largest */
     bool uneven;           /* sizes differ, and none is a multiple of a page */
-    bool glance;           /* kernels check only a few words, to leave the cores to noria */
-    bool blind; /* kernels touch nothing, for tests that leave them unordered on purpose */
+    bool blind;            /* kernels touch nothing; the driver still checks their order */
     uint64_t kernel_ns;
 
     char path[256];

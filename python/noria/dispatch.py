@@ -36,6 +36,9 @@ _DIRECT = frozenset(
         torch.embedding,
         # For a subclass, or below autocast, these would choose other algorithms.
         functional.bilinear,
+        torch.Tensor.__matmul__,
+        torch.Tensor.__rmatmul__,
+        torch.linalg.matmul,
         torch.norm,
         torch.Tensor.norm,
         torch.nuclear_norm,

@@ -227,7 +227,8 @@ def _relayout(kernel: Callable[..., Any], name: str, args: Args, kwargs: Kwargs)
 
 
 def _leasing(operator: Operator) -> Handler:
-    kernel = private.kernel(operator)
+    # Kernels such as lstsq's make conjugate views inside, and are silently wrong without this.
+    call = partial(private.with_lazy_signs, _core.call, private.kernel(operator))
     schema = private.schema(operator)
     names = [argument.name for argument in schema.arguments]
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -238,7 +239,7 @@ def _leasing(operator: Operator) -> Handler:
         written = [name for name in names if name in ("running_mean", "running_var")]
         switch = next((name for name in names if name in ("training", "use_input_stats")), None)
     if not written:
-        return lambda args, kwargs: _core.call(kernel, args, kwargs, [])
+        return lambda args, kwargs: call(args, kwargs, [])
 
     def write(args: Args, kwargs: Kwargs) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
@@ -248,7 +249,7 @@ def _leasing(operator: Operator) -> Handler:
         for target in targets:
             _refuse_overlap(target._noria_place, _ghosts(list(given.values())))
             target._noria_place.weight.before_write()
-        return _core.call(kernel, args, kwargs, targets)
+        return call(args, kwargs, targets)
 
     return write
 

@@ -109,6 +109,13 @@ mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 innermost_mode: Callable[[], object] = _python_dispatch._get_current_dispatch_mode
 
 
+def with_lazy_signs(function: Callable[..., Any], *args: Any) -> Any:
+    """Call with the layers for conjugate and negative views, which __torch_dispatch__ lacks."""
+    guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with guard(keys.Conjugate, False), guard(keys.Negative, False):
+        return function(*args)
+
+
 def schema(operator: Operator) -> Any:
     return operator._schema
 

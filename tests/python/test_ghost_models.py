@@ -199,6 +199,17 @@ def test_a_real_tensor_that_a_mode_keeps_stays_valid(streamed, device):
     assert_streamed(twins.run)
 
 
+def test_kernels_that_conjugate_inside_give_the_same_bits(streamed):
+    twins = Twins(streamed, "cpu")
+
+    def solve(model):
+        matrix = model[0][0].weight.data.view(torch.complex64)[:5, :5]
+        solution = torch.linalg.lstsq(matrix, matrix[:, :2], driver="gels").solution
+        return torch.pinverse(matrix), solution, matrix.conj() @ matrix
+
+    twins.same(solve)
+
+
 def test_one_operation_takes_weights_of_two_runs(streamed, device):
     first, second = Twins(streamed, device), Twins(streamed, device)
     with torch.no_grad():

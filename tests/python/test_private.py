@@ -178,6 +178,17 @@ def test_autocast_and_dispatch_modes_are_seen():
         assert private.mode_count() == 1
 
 
+def test_a_dispatch_can_honour_conjugate_views():
+    class Doubles(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return private.with_lazy_signs(lambda tensor: tensor.conj() * 2, args[0])
+
+    tensor = torch.tensor(1j)
+    with Doubles():
+        result = tensor.neg()
+    assert result.item() == -2j
+
+
 def test_a_dispatch_can_start_afresh():
     class Asks(private.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -59,6 +59,8 @@ static uint64_t best_lag(const noria_order *order) {
         if (back == 0 || !remembered(order, tick - back)) break;
         tick -= back;
         uint64_t length = match_length(order, tick);
+        /* A whole cycle has just repeated: that beats a longer match which led to an exception. */
+        if (length > order->now - tick) return order->now - tick;
         if (length > longest) {
             longest = length;
             lag = order->now - tick;

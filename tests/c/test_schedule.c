@@ -202,6 +202,21 @@ static void test_steps_that_alternately_skip_blocks_are_foreseen(void **state) {
     bench_close(&b);
 }
 
+static void test_one_odd_step_is_forgotten_within_two_steps(void **state) {
+    (void)state;
+    bench b;
+    bench_open(&b, 0, 110 * NORIA_MIB);
+    for (int i = 0; i < 100; i++) bench_add(&b, 4 * NORIA_MIB, 0);
+    for (int step = 0; step < 5; step++) use_range(&b, 1, 100);
+    use_range(&b, 1, 10);
+    use_range(&b, 96, 100);
+    for (int step = 0; step < 2; step++) use_range(&b, 1, 100);
+    uint64_t walk = b.machine.rt->ahead_of.walk;
+    for (int step = 0; step < 5; step++) use_range(&b, 1, 100);
+    assert_int_equal(b.machine.rt->ahead_of.walk, walk);
+    bench_close(&b);
+}
+
 static void test_backward_starts_with_what_forward_left_in_the_window(void **state) {
     (void)state;
     bench b;
@@ -226,6 +241,7 @@ int main(void) {
         cmocka_unit_test(test_an_auxiliary_part_is_never_kept_at_the_main_one_s_expense),
         cmocka_unit_test(test_a_new_order_is_read_ahead_within_two_steps),
         cmocka_unit_test(test_steps_that_alternately_skip_blocks_are_foreseen),
+        cmocka_unit_test(test_one_odd_step_is_forgotten_within_two_steps),
         cmocka_unit_test(test_backward_starts_with_what_forward_left_in_the_window),
     };
     return cmocka_run_group_tests(tests, checkpoints_enter, checkpoints_leave);

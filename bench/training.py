@@ -33,7 +33,7 @@ PARKED = "stash.activations()"
 CHECKPOINTED = "gradient checkpointing"
 SAVE_ON_CPU = "save_on_cpu"
 
-LAYERS = 5
+LAYERS = 8
 MOST_SLOWDOWN = 1.10
 LEAST_CUT = 0.60
 
@@ -60,7 +60,7 @@ def choose_job(device: torch.device, tiny: bool) -> Job:
     if tiny:
         return Job(device, torch.float32, 256, (1, 64), "1MiB", 2)
     if device.type == "cpu":
-        return Job(device, torch.float32, 2048, (1, 256), "16MiB", 5)
+        return Job(device, torch.float32, 2048, (1, 192), "16MiB", 3)
     sequences = 16 if torch.cuda.mem_get_info(device)[0] > 20e9 else 4
     return Job(device, torch.bfloat16, 2048, (sequences, 1024), "auto", 5)
 

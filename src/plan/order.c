@@ -1,4 +1,4 @@
-/* Learns the order in which units are used, and predicts from the longest match in history.
+/* Learns the order in which units are used, and predicts from a match in recent history.
  *
  * A match is followed for as long as it is right, and a new one is sought only after a wrong
  * guess. So a run of cycles inside a larger cycle (denoising steps inside a pipeline) settles on
@@ -11,6 +11,7 @@ enum {
     LEAST_HISTORY = 1 << 16, /* a pipeline of 50 steps over 1,000 units */
     CYCLES_OF_HISTORY = 8,
     MOST_CANDIDATES = 32,
+    ENOUGH_CONTEXT = 4,
     LONGEST_MATCH = 8192
 };
 
@@ -50,17 +51,19 @@ static uint64_t match_length(const noria_order *order, uint64_t tick) {
     return length;
 }
 
+/* A cycle that has just repeated in full wins. Otherwise the latest match with enough context does,
+ * because a longer one would go on expecting an odd step for as long as the run before it was. */
 static uint64_t best_lag(const noria_order *order) {
     uint64_t lag = 0;
     uint64_t longest = 0;
     uint64_t tick = order->now;
-    for (int i = 0; i < MOST_CANDIDATES && longest < LONGEST_MATCH; i++) {
+    for (int i = 0; i < MOST_CANDIDATES; i++) {
         uint32_t back = use_at(order, tick)->back;
         if (back == 0 || !remembered(order, tick - back)) break;
         tick -= back;
         uint64_t length = match_length(order, tick);
-        /* A whole cycle has just repeated: that beats a longer match which led to an exception. */
         if (length > order->now - tick) return order->now - tick;
+        length = noria_min(length, ENOUGH_CONTEXT);
         if (length > longest) {
             longest = length;
             lag = order->now - tick;

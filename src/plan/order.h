@@ -1,4 +1,4 @@
-/* Learns the order in which units are used, and predicts from the longest match in history. */
+/* Learns the order in which units are used, and predicts from a match in recent history. */
 #ifndef NORIA_ORDER_H
 #define NORIA_ORDER_H
 

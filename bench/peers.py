@@ -22,6 +22,10 @@ def _compare(
         machine.drop_cache(llama.folder)
         return contender.run(1, warm=warm)
 
+    def cached(contender: Contender) -> Sample:
+        machine.fill_cache(llama.folder)
+        return contender.run(1, warm=1, steps=2)
+
     floor.require_same(ours, loaded, 1)
     peer.run(1)
     from_disk = {
@@ -31,14 +35,13 @@ def _compare(
         "disk": lambda: floor.raw_read(llama.folder, llama.used - budget, 2),
     }
     cases = {"from the disk": alternate(from_disk, 3)}
-    machine.fill_cache(llama.folder)
     from_cache = {
-        "loaded": lambda: loaded.run(1, steps=3),
-        "accelerate": lambda: peer.run(1, warm=1, steps=3),
-        "noria": lambda: ours.run(1, warm=1, steps=3),
+        "loaded": lambda: loaded.run(1, steps=2),
+        "accelerate": lambda: cached(peer),
+        "noria": lambda: cached(ours),
         "disk": lambda: Sample(0, 0, 0, None),
     }
-    return cases | {"from the page cache": alternate(from_cache, 5)}
+    return cases | {"from the page cache": alternate(from_cache, 3)}
 
 
 def _pair(ours: list[Sample], peer: list[Sample], field: str) -> str:

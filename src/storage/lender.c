@@ -11,10 +11,6 @@
 #include "storage/guard.h"
 #include "storage/spans.h"
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22 /* Linux 5.14 */
-#endif
-
 /* A loan costs up to two of the 65,530 mappings that a process may have by default. */
 #define MOST_LOANS 12288
 
@@ -267,14 +263,8 @@ static bool map_loan(noria_lender *lender, noria_file *file, uint64_t offset, ch
     return true;
 }
 
-/* Takes the page faults here, and not in the thread that computes. */
-static bool populate(char *dst, uint64_t bytes, uint64_t page) {
-    if (madvise(dst, bytes, MADV_POPULATE_READ) == 0) return true;
-    if (errno != EINVAL) return false;
-    for (uint64_t at = 0; at < bytes; at += page) (void)*(volatile char *)(dst + at);
-    return true;
-}
-
+/* The page faults are left to the threads that compute, which take them side by side. Taking them
+ * here holds one of those up while the others wait for it, and made a step a fifth slower. */
 bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, uint64_t bytes,
                        void *dst) {
     uint64_t page = noria_host_page_bytes();
@@ -287,9 +277,8 @@ bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, 
         lent = map_loan(lender, file, offset, dst, bytes);
         pthread_mutex_unlock(&lender->lock);
     }
-    if (lent && populate(dst, bytes, page)) return true;
-    noria_lender_recall(lender, dst, bytes);
-    return false;
+    if (!lent) noria_lender_recall(lender, dst, bytes);
+    return lent;
 }
 
 noria_status noria_lender_check(noria_lender *lender, noria_error *err) {

@@ -17,7 +17,7 @@ noria_status noria_lender_open(noria_lender **out, noria_error *err);
 /* Turns what is still lent into private copies. Call it before closing the files. */
 void noria_lender_close(noria_lender *lender);
 
-/* Maps and populates the range over `dst`, privately and writable, if all of it is cached and that
+/* Maps the range over `dst`, privately and writable, if all of it is cached and that
  * is safe. `dst` lies in memory from noria_host_alloc(); alignment is as for noria_file_read().
  * On false, `dst` is still ordinary memory. */
 bool noria_lender_lend(noria_lender *lender, noria_file *file, uint64_t offset, uint64_t bytes,

@@ -51,14 +51,13 @@ def test_a_new_order_is_read_ahead_within_two_steps(
     assert_streamed(steps.run)
 
 
-def test_after_one_cached_step_only_the_fork_is_in_doubt(streamed: Any, device: str) -> None:
+def test_one_cached_step_is_forgotten_within_two_steps(streamed: Any, device: str) -> None:
     steps = Steps(streamed, device)
     for order in [EVERY] * 3 + [[0, 15]]:
         steps.misses(order)
-    # The skip is expected again for about as many steps as came before it.
     misses = [steps.misses(EVERY) for _ in range(6)]
     assert max(misses) <= 1
-    assert misses[-2:] == [0, 0]
+    assert misses[2:] == [0] * 4
 
 
 def test_skipping_on_every_other_step_is_learned(streamed: Any, device: str) -> None:

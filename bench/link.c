@@ -1,12 +1,15 @@
 /* Step time against the floor on the fake GPU's simulated link, when compute, the upload or the
- * disk is the limit. The runtime, the CUDA device and the disk are real; copies and kernels only
- * take time, so it is the tests that show right bytes.
+ * disk is the limit. The runtime and the CUDA device are real, and so is the disk unless a row sets
+ * its rate. Copies and kernels only take time, so it is the tests that show right bytes.
  *
  * usage: bench_link [FOLDER]   where a 512 MiB file is written; not a tmpfs */
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "fake_cuda/fake_cuda.h"
@@ -23,19 +26,39 @@ typedef struct {
     double step_seconds; /* of the kernels alone */
     double link_rate;
     uint64_t vram_bytes, ram_bytes;
+    double disk_rate; /* 0: the real disk */
 } regime;
 
 static const regime regimes[] = {
-    {"compute-bound", 0.40, 1.5e9, MODEL_BYTES / 4, MODEL_BYTES},
-    {"upload-bound", 0.10, 1.0e9, MODEL_BYTES / 4, MODEL_BYTES},
-    {"upload, 3 tiers", 0.30, 1.0e9, MODEL_BYTES / 4, MODEL_BYTES / 2},
-    {"disk-bound", 0.02, 16e9, MODEL_BYTES / 4, MODEL_BYTES / 8},
+    {"compute-bound", 0.40, 1.5e9, MODEL_BYTES / 4, MODEL_BYTES, 0},
+    {"upload-bound", 0.10, 1.0e9, MODEL_BYTES / 4, MODEL_BYTES, 0},
+    {"upload, 3 tiers", 0.30, 1.0e9, MODEL_BYTES / 4, MODEL_BYTES / 2, 1e9},
+    {"disk-bound", 0.02, 16e9, MODEL_BYTES / 4, MODEL_BYTES / 8, 1e9},
+    {"the real disk", 0.02, 16e9, MODEL_BYTES / 4, MODEL_BYTES / 8, 0},
 };
 
 static gpu_model model = {.count = WEIGHTS, .weight_bytes = WEIGHT_BYTES, .blind = true};
 
 static double seconds_since(uint64_t ns) { return (double)(noria_now_ns() - ns) / 1e9; }
 static double larger(double a, double b) { return a > b ? a : b; }
+
+static _Atomic double simulated_disk_rate;
+
+/* Replaces the C library's. The simulated disk serves one read at a time, and moves no bytes. */
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+ssize_t pread(int fd, void *buffer, size_t bytes, off_t offset) {
+    static _Atomic uint64_t busy_until_ns;
+    double rate = simulated_disk_rate;
+    if (rate == 0) return syscall(SYS_pread64, fd, buffer, bytes, offset);
+    uint64_t before = busy_until_ns;
+    uint64_t done;
+    do {
+        done = noria_max(before, noria_now_ns()) + (uint64_t)((double)bytes * 1e9 / rate);
+    } while (!atomic_compare_exchange_weak(&busy_until_ns, &before, done));
+    struct timespec until = {(time_t)(done / 1000000000), (long)(done % 1000000000)};
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+    return (ssize_t)bytes;
+}
 
 static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
@@ -91,6 +114,7 @@ static noria_status time_steps(double *seconds, noria_error *err) {
 }
 
 static noria_status measure(const regime *r, noria_error *err) {
+    simulated_disk_rate = r->disk_rate;
     fake_cuda_reset(&(fake_cuda_settings){.link_rate = (uint64_t)r->link_rate,
                                           .granule_bytes = 2 * NORIA_MIB,
                                           .hollow_above_bytes = 64 * NORIA_KIB});

@@ -79,15 +79,16 @@ static void test_the_thread_and_the_lease_come_only_with_a_loan(void **state) {
     end();
 }
 
-static void test_lent_pages_are_present_and_take_no_memory_of_their_own(void **state) {
+static void test_lent_pages_take_no_memory_of_their_own(void **state) {
     (void)state;
-    disk_skip_if_emulated("MADV_POPULATE_READ");
+    disk_skip_if_emulated("a resident set of its own");
     static const unsigned kernels[] = {0, QUIRK_OLD_KERNEL};
     for (size_t i = 0; i < 2; i++) {
         faults_set_quirks(kernels[i]);
         begin();
         uint64_t before = disk_process_bytes("RssFile:");
         assert_true(lend_all());
+        for (uint64_t at = 0; at < SLOT_BYTES; at += NORIA_PAGE) (void)((volatile char *)slot)[at];
         assert_true(disk_process_bytes("RssFile:") - before >= SLOT_BYTES - NORIA_MIB);
         end();
     }
@@ -325,7 +326,7 @@ static void test_loans_keep_their_bytes_whichever_allocation_fails(void **state)
 int main(void) {
     const struct CMUnitTest tests[] = {
         FAULTS_TEST(test_the_thread_and_the_lease_come_only_with_a_loan),
-        FAULTS_TEST(test_lent_pages_are_present_and_take_no_memory_of_their_own),
+        FAULTS_TEST(test_lent_pages_take_no_memory_of_their_own),
         FAULTS_TEST(test_a_slot_keeps_its_advice_through_loans_recalls_and_copies),
         FAULTS_TEST(test_what_is_not_cached_or_not_safe_is_not_lent),
         FAULTS_TEST(test_a_writer_in_another_process_leaves_lent_bytes_as_they_were),

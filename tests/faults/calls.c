@@ -15,7 +15,6 @@
 #include "faults/internal.h"
 
 #define CACHESTAT 451
-#define POPULATE_READ 22
 #define NO_KIND (-1)
 
 /* ---- Settings ------------------------------------------------------------------------------- */
@@ -112,11 +111,6 @@ static int my_munmap(void *memory, size_t bytes) {
     int result = munmap(memory, bytes);
     if (result == 0) ledger_add_mapped(-whole_pages(bytes));
     return result;
-}
-
-static int my_madvise(void *memory, size_t bytes, int advice) {
-    if (advice == POPULATE_READ && quirks & QUIRK_OLD_KERNEL) return refuse(EINVAL);
-    return madvise(memory, bytes, advice);
 }
 
 static int my_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
@@ -216,12 +210,12 @@ any_function calls_find(const char *name, bool stand_in) {
     static const struct {
         const char *name;
         any_function real, stand_in;
-    } calls[] = {CALL(malloc),  CALL(calloc),         CALL(realloc),       CALL(strdup),
-                 CALL(strndup), CALL(posix_memalign), CALL(aligned_alloc), CALL(free),
-                 CALL(mmap),    CALL(mremap),         CALL(munmap),        CALL(madvise),
-                 CALL(mincore), CALL(pthread_create), CALL(pthread_join),  CALL(open),
-                 CALL(fopen),   CALL(pread),          CALL(pwrite),        CALL(fcntl),
-                 CALL(fstatfs), CALL(syscall)};
+    } calls[] = {CALL(malloc),         CALL(calloc),         CALL(realloc),       CALL(strdup),
+                 CALL(strndup),        CALL(posix_memalign), CALL(aligned_alloc), CALL(free),
+                 CALL(mmap),           CALL(mremap),         CALL(munmap),        CALL(mincore),
+                 CALL(pthread_create), CALL(pthread_join),   CALL(open),          CALL(fopen),
+                 CALL(pread),          CALL(pwrite),         CALL(fcntl),         CALL(fstatfs),
+                 CALL(syscall)};
     for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
         size_t length = strlen(calls[i].name);
         /* With large-file support, pread is imported as pread64. */

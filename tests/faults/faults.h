@@ -23,7 +23,7 @@ enum {
     QUIRK_SHORT_TRANSFERS = 4,
     QUIRK_INTERRUPTS = 8, /* every other transfer of a thread gives EINTR */
     QUIRK_NO_TMPFILE = 16,
-    QUIRK_OLD_KERNEL = 32,    /* neither cachestat() nor MADV_POPULATE_READ */
+    QUIRK_OLD_KERNEL = 32,    /* no cachestat() */
     QUIRK_FOREIGN_FILES = 64, /* another user's: no lease, no cachestat(), and mincore() lies */
     QUIRK_NFS = 128,          /* what fstatfs() says */
     QUIRK_OVERLAY = 256,      /* the same; and cachestat() sees no pages, as there */

@@ -50,8 +50,10 @@ class Contender:
     Memory is counted from after `prepare`'s module was imported.
     """
 
+    start_method = "spawn"
+
     def __init__(self, prepare: Callable[..., Step], *args: object) -> None:
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context(self.start_method)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, prepare, args), daemon=True)
         self._process.start()

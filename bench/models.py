@@ -87,7 +87,7 @@ def digest(tensor: torch.Tensor) -> str:
 
 
 def stepper(model: Any) -> Step:
-    """A forward pass over new tokens each time. With `check`, fixed ones, and their logits' digest."""
+    """A forward pass over new tokens. With `check`: over fixed ones, giving the digest."""
     dice = torch.Generator().manual_seed(0)
 
     def step(tokens: int, check: bool = False) -> str | None:

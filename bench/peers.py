@@ -16,7 +16,7 @@ PLOT = Path(__file__).parents[1] / "build" / "step-time.svg"
 def _compare(
     llama: models.Checkpoint, budget: int, loaded: Contender, ours: Contender, peer: Contender
 ) -> dict[str, dict[str, list[Sample]]]:
-    """Both cases. In the first, the cache is dropped before each step, as if RAM were that small."""
+    """Cold, with the cache dropped before each step as if RAM were that small; then cached."""
 
     def cold(contender: Contender, warm: int) -> Sample:
         machine.drop_cache(llama.folder)

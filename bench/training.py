@@ -143,16 +143,7 @@ def prepare_saving(job: Job, folder: Path) -> Callable[[], None]:
 class Forked(Contender):
     """A contender from a server that has done the imports, which take longer than its steps."""
 
-    def __init__(self, make: Callable[..., harness.Step], *args: object) -> None:
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["peft", "transformers.models.llama.modeling_llama"])
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=harness._serve, args=(theirs, make, args), daemon=True
-        )
-        self._process.start()
-        theirs.close()
-        self._ready = False
+    start_method = "forkserver"
 
 
 class InProcess(contextlib.nullcontext["InProcess"]):
@@ -171,6 +162,7 @@ class InProcess(contextlib.nullcontext["InProcess"]):
 def measure(ways: Sequence[str], job: Job, in_process: bool) -> dict[str, list[Sample]]:
     """Each way's samples. The first is of a step that only warms up."""
     with machine.scratch(2 * job.weight_bytes) as folder, contextlib.ExitStack() as stack:
+        multiprocessing.set_forkserver_preload(["peft", "transformers.models.llama.modeling_llama"])
         kind = InProcess if in_process else Forked
         with kind(prepare_saving, job, folder) as saver:
             saver.run()

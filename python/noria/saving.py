@@ -114,7 +114,8 @@ class Saving:
 
     def end(self) -> None:
         """Safe to repeat, and to call after an interrupted `begin`."""
-        if self._noter is not None and private.innermost_mode() is self._noter:
+        innermost = private.innermost_mode() is self._noter
+        if innermost and self._noter is not None:
             self._noter.__exit__(None, None, None)
         hooks = private.outer_saved_hooks()
         if hooks is not None and hooks[0] is self:

@@ -22,7 +22,7 @@ def _bytes_of(storage: torch.UntypedStorage, offset: int, nbytes: int) -> torch.
     # Not a view: views share a version counter, which each upload next door would move.
     with torch.inference_mode(False):
         tensor = torch.empty(0, dtype=torch.uint8, device=storage.device)
-        return tensor.set_(storage, offset, (nbytes,))
+        return tensor.set_(storage, offset, (nbytes,), (1,))
 
 
 def _host_bytes(address: int, nbytes: int) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import statistics
 import time
@@ -83,6 +84,9 @@ class Contender:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)
+        self._process.join(10)
         self._process.kill()
         self._process.join()
         self._pipe.close()

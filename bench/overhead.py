@@ -30,8 +30,8 @@ def _row(table: Table, case: str, samples: dict[str, list[Sample]], target: floa
     table.row(case, duration(plain), duration(ours), ratio, ratio.against(target))
 
 
-def _tiny_linear(table: Table) -> None:
-    plain = torch.nn.Linear(64, 64, bias=False)
+def _tiny_linear(table: Table, bias: bool) -> None:
+    plain = torch.nn.Linear(64, 64, bias=bias)
     ghostly = copy.deepcopy(plain)
     with noria.offload(ghostly, device="cpu", ram="1MiB"):
         if type(ghostly.weight) is type(plain.weight):
@@ -39,7 +39,7 @@ def _tiny_linear(table: Table) -> None:
         x = torch.randn(1, 64)
         turns = {"plain": plain, "ours": ghostly}
         samples = alternate({k: functools.partial(_calls, v, x) for k, v in turns.items()}, 21)
-    _row(table, "Linear(64, 64) on a kept ghost", samples, 1.5)
+    _row(table, f"Linear(64, 64, {bias=}) on a kept ghost", samples, 1.5)
 
 
 def _model_that_fits(table: Table) -> None:
@@ -60,5 +60,6 @@ def _model_that_fits(table: Table) -> None:
 
 def main() -> None:
     table = Table("The cost of a ghost", "case", "plain", "noria", "noria / plain", "target")
-    _tiny_linear(table)
+    for bias in (True, False):
+        _tiny_linear(table, bias)
     _model_that_fits(table)

@@ -14,16 +14,21 @@ PLOT = Path(__file__).parents[1] / "build" / "step-time.svg"
 
 
 def _compare(
-    llama: models.Checkpoint, budget: int, loaded: Contender, ours: Contender, peer: Contender
+    llama: models.Checkpoint,
+    copy: Path,
+    budget: int,
+    loaded: Contender,
+    ours: Contender,
+    peer: Contender,
 ) -> dict[str, dict[str, list[Sample]]]:
     """Cold, with the cache dropped before each step as if RAM were that small; then cached."""
 
     def cold(contender: Contender, warm: int) -> Sample:
-        machine.drop_cache(llama.folder)
+        machine.drop_cache(copy if contender is peer else llama.folder)
         return contender.run(1, warm=warm)
 
     def cached(contender: Contender) -> Sample:
-        machine.fill_cache(llama.folder)
+        machine.fill_cache(copy if contender is peer else llama.folder)
         return contender.run(1, warm=1, steps=2)
 
     floor.require_same(ours, loaded, 1)
@@ -51,7 +56,12 @@ def _pair(ours: list[Sample], peer: list[Sample], field: str) -> str:
 
 def main() -> None:
     curves: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with models.random_llama() as llama, Contender(models.loaded, llama.folder) as loaded:
+    # accelerate gets its own copy: the pages that it keeps mapped would be cache hits for noria.
+    with (
+        models.random_llama() as llama,
+        models.random_llama() as copy,
+        Contender(models.loaded, llama.folder) as loaded,
+    ):
         table = Table(
             f"One token of a {mebibytes(llama.size)} Llama, beside accelerate",
             *("weights come", "budget", "floor", "noria", "accelerate", "noria / accelerate"),
@@ -61,11 +71,11 @@ def main() -> None:
         for budget in budgets:
             with (
                 Contender(models.streamed, llama.folder, budget) as ours,
-                Contender(models.accelerated, llama.folder, budget) as peer,
+                Contender(models.accelerated, copy.folder, budget) as peer,
             ):
                 loaded.wait(), peer.wait()
                 machine.drop_cache(llama.folder)
-                cases = _compare(llama, budget, loaded, ours, peer)
+                cases = _compare(llama, copy.folder, budget, loaded, ours, peer)
             for case, samples in cases.items():
                 mine, theirs = samples["noria"], samples["accelerate"]
                 times = {

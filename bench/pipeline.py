@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import tokenizers
 import torch
 import transformers
@@ -95,6 +96,7 @@ def _generator(pipe: Any) -> Step:
 
 
 def loaded(folder: Path) -> Step:
+    diffusers.utils.logging.disable_progress_bar()
     pipe = FluxPipeline.from_pretrained(folder)
     for part in (pipe.text_encoder, pipe.text_encoder_2, pipe.transformer, pipe.vae):
         models.in_ram(part)

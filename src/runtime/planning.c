@@ -123,11 +123,14 @@ static void draft_top(noria_runtime *rt, uint64_t budget, bool keep_nothing, dra
     if (rt->plan.has_tables && !d->spare_bytes)
         d->side_bytes =
             noria_round_down(noria_min(bytes / 128, 4 * NORIA_MIB), pool->granule_bytes);
+    bool three_tiers =
+        noria_has_device(rt) && total > bytes + rt->pools[NORIA_TIER_HOST].budget_bytes;
     bool fixed = rt->config.flags & NORIA_FIXED_LOOKAHEAD;
     if (fixed && keep_nothing) d->side_bytes = 0;
     noria_room room = {.room_bytes = bytes - d->side_bytes,
                        .granule_bytes = pool->granule_bytes,
                        .ample_window_bytes = (noria_has_device(rt) ? 256 : 32) * NORIA_MIB,
+                       .stages = three_tiers ? 3 : 2,
                        .depth = fixed ? (uint64_t)rt->config.lookahead_blocks + 1 : 0,
                        .block_bytes = seen.block_bytes,
                        .old_window_bytes = noria_less(pool->window_bytes, d->side_bytes),

@@ -98,12 +98,12 @@ static uint64_t window_of_blocks(uint64_t need, const noria_room *room) {
     return noria_max(room->depth * room->block_bytes + gaps, noria_min(room->depth, 2) * need);
 }
 
-/* Two requests are the least with which reading and computing overlap. Where there is room, each
- * stage gets one, and each hand-over another for the gaps that mixed sizes and turns leave. */
+/* Two requests are the least with which reading and computing overlap; the third covers the gaps
+ * that units of mixed sizes leave in a ring. */
 static uint64_t window_for(uint64_t need, const noria_room *room) {
     if (room->depth) return noria_round_up(window_of_blocks(need, room), room->granule_bytes);
-    uint64_t window =
-        noria_max(2 * need, noria_min((2 * room->stages - 1) * need, room->room_bytes / 9));
+    uint64_t ample = 3 * need + noria_min(2 * need, room->transit_bytes);
+    uint64_t window = noria_max(2 * need, noria_min(ample, room->room_bytes / 9));
     window = noria_max(window, noria_min(room->room_bytes / 16, room->ample_window_bytes));
     window = noria_round_up(window, room->granule_bytes);
     uint64_t old = room->old_window_bytes;

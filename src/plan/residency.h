@@ -24,7 +24,7 @@ typedef struct {
     uint64_t room_bytes;
     uint64_t granule_bytes;
     uint64_t ample_window_bytes; /* a window of many small units gains nothing past this */
-    uint64_t stages;             /* that a streamed unit passes through, computing included */
+    uint64_t transit_bytes;      /* on their way through a tier in between */
     uint64_t depth;              /* blocks that the window must hold; 0: as many as pay */
     uint64_t block_bytes;        /* the largest block; 0 if each unit is its own */
     uint64_t old_window_bytes;   /* stays if it is close enough */

@@ -5,7 +5,7 @@ uint64_t noria_staging_bytes(const noria_runtime *rt, uint64_t ram_bytes) {
     /* On the CPU only casts and ragged edges are staged, and a piece should stay in the cache. */
     bool device = noria_has_device(rt);
     uint64_t page = rt->pools[NORIA_TIER_HOST].granule_bytes;
-    uint64_t share = noria_min(ram_bytes / (device ? 64 : 256), (device ? 8 : 2) * NORIA_MIB);
+    uint64_t share = noria_min(ram_bytes / (device ? 128 : 256), (device ? 8 : 2) * NORIA_MIB);
     share =
         noria_max(noria_round_down(share, page), noria_max(page, (device ? 4 : 2) * NORIA_PAGE));
     return share * rt->worker_count;

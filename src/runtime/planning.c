@@ -130,7 +130,7 @@ static void draft_top(noria_runtime *rt, uint64_t budget, bool keep_nothing, dra
     noria_room room = {.room_bytes = bytes - d->side_bytes,
                        .granule_bytes = pool->granule_bytes,
                        .ample_window_bytes = (noria_has_device(rt) ? 256 : 32) * NORIA_MIB,
-                       .stages = three_tiers ? 3 : 2,
+                       .transit_bytes = three_tiers ? 8 * NORIA_MIB : 0,
                        .depth = fixed ? (uint64_t)rt->config.lookahead_blocks + 1 : 0,
                        .block_bytes = seen.block_bytes,
                        .old_window_bytes = noria_less(pool->window_bytes, d->side_bytes),

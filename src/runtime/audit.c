@@ -83,7 +83,8 @@ static const char *check_pool(noria_runtime *rt, noria_pool *pool) {
     uint64_t end = 0;
     NORIA_EACH(link, &pool->ring) {
         const noria_block *block = &noria_slot_of(link)->block;
-        if (block->offset < end || block->segment != pool->window) return "window slots overlap";
+        if (!pool->window || block->segment != pool->window) return "a slot is in no window";
+        if (block->offset < end) return "window slots overlap";
         end = block->offset + block->bytes;
         if (end > block->segment->bytes) return "a slot passes the end of the window";
     }

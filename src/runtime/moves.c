@@ -27,8 +27,8 @@ static void count_moving(noria_runtime *rt, const noria_unit *unit, bool begins)
 
 /* Copies between memories have workers of their own, so that they never wait behind the disk. */
 static int lane_for(const noria_runtime *rt, const noria_unit *unit, unsigned to) {
-    const noria_weight *origin = noria_origin(unit->weights);
     if (!noria_has_device(rt) || to & TO_SPILL) return LANE_DISK;
+    const noria_weight *origin = noria_origin(unit->weights);
     bool in_memory = unit->slots[NORIA_TIER_HOST].valid || origin->edited ||
                      origin->home == HOME_MEMORY || origin->unit->slots[NORIA_TIER_HOST].valid;
     return in_memory ? LANE_LINK : LANE_DISK;
@@ -58,6 +58,8 @@ static bool host_slot_to_fill(noria_runtime *rt, noria_unit *unit) {
 
 void noria_move_load(noria_runtime *rt, noria_unit *unit, noria_tier tier,
                      noria_priority priority) {
+    /* Clearing room for this load may just have queued a save of the unit's own host slot. */
+    noria_move_abandon(rt, unit);
     unsigned to = 1U << tier;
     if (tier == NORIA_TIER_DEVICE && unit->plan == NORIA_TIER_HOST && host_slot_to_fill(rt, unit))
         to |= TO_HOST;
@@ -68,7 +70,7 @@ void noria_move_load(noria_runtime *rt, noria_unit *unit, noria_tier tier,
 bool noria_move_save(noria_runtime *rt, noria_slot *slot) {
     noria_unit *unit = slot->unit;
     bool to_host = slot == &unit->slots[NORIA_TIER_DEVICE] && host_slot_to_fill(rt, unit);
-    for (noria_weight *weight = unit->weights; weight && !to_host; weight = weight->next) {
+    for (noria_weight *weight = unit->weights; !to_host && weight; weight = weight->next) {
         if (weight->edited &&
             noria_weight_claim_spill(rt, weight, &rt->failures[MOVE_SAVE]) != NORIA_OK) {
             unit->failed_era[MOVE_SAVE] = rt->era;

@@ -185,6 +185,7 @@ static uint64_t setting(const char *name, uint64_t otherwise) {
 static void test_budgets_bytes_and_progress_hold_for_every_seed(void **state) {
     (void)state;
     model_write_source("source.bin");
+    simulate(2685); /* a load began over a save of the same unit */
     uint64_t first = setting("NORIA_FIRST_SEED", 1);
     uint64_t count = setting("NORIA_SEEDS", 300);
     for (uint64_t seed = first; seed < first + count; seed++) simulate(seed);

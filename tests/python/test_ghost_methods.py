@@ -95,8 +95,10 @@ def test_casting_the_model_converts_it_and_keeps_it_streamed(dtype, twins):
 
 
 def test_moving_the_model_to_its_own_device_changes_nothing(twins):
+    twins.run.drain()
     read = twins.run.stats().bytes_read
     twins.model.to(twins.device)
+    twins.run.drain()
     assert twins.run.stats().bytes_read == read
     twins.same(lambda model: model[1][0].weight.cpu())
     assert twins.model[1][0].weight.to("meta").is_meta

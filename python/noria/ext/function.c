@@ -8,16 +8,43 @@ static PyObject *enter_name;
 static PyObject *exit_name;
 static PyObject *out_name;
 static PyObject *max_norm_name;
-static PyObject *requires_grad_name;
 static PyObject *no_arguments;
+
+/* A callable without arguments. Where it is a plain C function, that is called directly: the fast
+ * path asks PyTorch five things, and Python's calling machinery would cost as much as they do. */
+typedef struct {
+    PyObject *callable;
+    PyCFunction function;
+    PyObject *self, *args;
+} question;
+
+static question grad_mode, autocast_mode, dispatch_modes;
 /* The two ends of one guard that turns __torch_function__ off. Threads can share it because the
  * GIL is never given up between them. */
-static PyObject *guard_enter;
-static PyObject *guard_exit;
+static question guard_enter, guard_exit;
+static PyObject *requires_grad_property;
+static descrgetfunc read_property;
+
+/* Steals `callable`. */
+static bool prepare(question *out, PyObject *callable) {
+    *out = (question){.callable = callable};
+    int flags = callable && PyCFunction_Check(callable) ? PyCFunction_GetFlags(callable) : 0;
+    if (flags == METH_NOARGS || flags == METH_VARARGS) {
+        out->function = PyCFunction_GetFunction(callable);
+        out->self = PyCFunction_GetSelf(callable);
+        out->args = flags == METH_VARARGS ? no_arguments : NULL;
+    }
+    return callable != NULL;
+}
+
+static PyObject *ask(const question *asked) {
+    return asked->function ? asked->function(asked->self, asked->args)
+                           : PyObject_CallNoArgs(asked->callable);
+}
 
 bool noria_py_configured(void) {
-    if (!guard_exit) noria_py_refuse("noria.ghost has not been imported; import it first");
-    return guard_exit != NULL;
+    if (!read_property) noria_py_refuse("noria.ghost has not been imported; import it first");
+    return read_property != NULL;
 }
 
 /* Steals `answer`. Gives 1, 0 or -1. */
@@ -29,13 +56,13 @@ static int is_true(PyObject *answer) {
 }
 
 static int requires_grad(PyObject *tensor) {
-    return is_true(PyObject_GetAttr(tensor, requires_grad_name));
+    return is_true(read_property(requires_grad_property, tensor, NULL));
 }
 
 int noria_py_ghost_requires_grad(PyObject *ghost) {
-    if (is_true(PyObject_CallNoArgs(guard_enter)) < 0) return -1;
+    if (is_true(ask(&guard_enter)) < 0) return -1;
     int answer = requires_grad(ghost);
-    Py_XDECREF(PyObject_Call(guard_exit, no_arguments, NULL)); /* it cannot fail */
+    Py_XDECREF(ask(&guard_exit)); /* it cannot fail */
     return answer;
 }
 
@@ -77,13 +104,12 @@ static bool has_option(PyObject *kwargs, PyObject *name) {
 static int needs_dispatch(operands *found, PyObject *args, PyObject *kwargs) {
     if (!found->count) return 1;
     if (kwargs && (has_option(kwargs, out_name) || has_option(kwargs, max_norm_name))) return 1;
-    int grad_enabled = is_true(PyObject_CallNoArgs(noria_py_hooks.grad_enabled));
+    int grad_enabled = is_true(ask(&grad_mode));
     if (grad_enabled < 0) return -1;
     int needed = 0;
     for (size_t i = 0; i < found->count; i++) needed |= found->items[i].requires_grad;
     /* Autocast caches the cast of a trainable weight, and that choice changes matmul's kernel. */
-    if (needed && !grad_enabled)
-        needed = is_true(PyObject_CallNoArgs(noria_py_hooks.autocast_enabled));
+    if (needed && !grad_enabled) needed = is_true(ask(&autocast_mode));
     Py_ssize_t count = PyTuple_Size(args);
     for (Py_ssize_t i = 0; !needed && i < count; i++)
         needed = argument_needs_dispatch(PyTuple_GetItem(args, i), grad_enabled);
@@ -91,7 +117,7 @@ static int needs_dispatch(operands *found, PyObject *args, PyObject *kwargs) {
     for (Py_ssize_t at = 0; !needed && kwargs && PyDict_Next(kwargs, &at, NULL, &value);)
         needed = argument_needs_dispatch(value, grad_enabled);
     if (needed || grad_enabled) return needed;
-    PyObject *modes = PyObject_CallNoArgs(noria_py_hooks.mode_count);
+    PyObject *modes = ask(&dispatch_modes);
     if (!modes) return -1;
     found->unobserved = PyObject_Not(modes) == 1;
     Py_DECREF(modes);
@@ -176,10 +202,18 @@ static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {
     }
     PyObject *guard = PyObject_CallNoArgs(noria_py_hooks.no_subclasses);
     if (!guard) return NULL;
-    guard_enter = PyObject_GetAttr(guard, enter_name);
-    guard_exit = guard_enter ? PyObject_GetAttr(guard, exit_name) : NULL;
+    bool ready = prepare(&guard_enter, PyObject_GetAttr(guard, enter_name)) &&
+                 prepare(&guard_exit, PyObject_GetAttr(guard, exit_name)) &&
+                 prepare(&grad_mode, noria_py_hooks.grad_enabled) &&
+                 prepare(&autocast_mode, noria_py_hooks.autocast_enabled) &&
+                 prepare(&dispatch_modes, noria_py_hooks.mode_count);
     Py_DECREF(guard);
-    return guard_exit ? Py_NewRef(Py_None) : NULL;
+    if (!ready) return NULL;
+    requires_grad_property = PyObject_GetAttrString(noria_py_hooks.tensor_type, "requires_grad");
+    if (!requires_grad_property) return NULL;
+    read_property = (descrgetfunc)PyType_GetSlot(Py_TYPE(requires_grad_property), Py_tp_descr_get);
+    if (read_property) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_TypeError, "Tensor.requires_grad is no property");
 }
 
 int noria_py_add_function(PyObject *module) {
@@ -191,7 +225,6 @@ int noria_py_add_function(PyObject *module) {
     exit_name = PyUnicode_InternFromString("__exit__");
     out_name = PyUnicode_InternFromString("out");
     max_norm_name = PyUnicode_InternFromString("max_norm");
-    requires_grad_name = PyUnicode_InternFromString("requires_grad");
     no_arguments = PyTuple_New(0);
     return PyErr_Occurred() ? -1 : PyModule_AddFunctions(module, functions);
 }

@@ -7,6 +7,7 @@ import hashlib
 import json
 import random
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from bench.harness import Step
 from noria import load
 
 POOL_ELEMENTS = 1 << 24
+SHARD_BYTES = 4 << 30  # the peers map each file whole, which fails for one larger than RAM
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def _write_random(path: Path, shapes: dict[str, torch.Size]) -> None:
         header[name] = {"dtype": "BF16", "shape": list(shapes[name]), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    dice = random.Random(0)
+    dice = random.Random(path.name)
     pool = torch.randn(POOL_ELEMENTS, generator=torch.Generator().manual_seed(0)) * 0.02
     values = pool.bfloat16().view(torch.int16).numpy()
     with path.open("wb") as file:
@@ -68,6 +70,19 @@ def _write_random(path: Path, shapes: dict[str, torch.Size]) -> None:
                 left -= len(piece)
 
 
+def _write_shards(folder: Path, shapes: dict[str, torch.Size]) -> None:
+    shards: dict[str, dict[str, torch.Size]] = defaultdict(dict)
+    end = 0
+    for name, shape in shapes.items():
+        shards[f"model-{end // SHARD_BYTES:05}.safetensors"][name] = shape
+        end += 2 * shape.numel()
+    for file, own in shards.items():
+        _write_random(folder / file, own)
+    files = {name: file for file, own in shards.items() for name in own}
+    index = {"metadata": {"total_size": end}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
 @contextlib.contextmanager
 def random_llama(config: LlamaConfig | None = None) -> Iterator[Checkpoint]:
     """A bf16 checkpoint that is not in the page cache."""
@@ -77,7 +92,10 @@ def random_llama(config: LlamaConfig | None = None) -> Iterator[Checkpoint]:
     size = 2 * sum(shape.numel() for shape in shapes.values())
     with machine.scratch(size) as folder:
         config.save_pretrained(folder)
-        _write_random(folder / "model.safetensors", shapes)
+        if size > SHARD_BYTES:
+            _write_shards(folder, shapes)
+        else:
+            _write_random(folder / "model.safetensors", shapes)
         machine.drop_cache(folder)
         yield Checkpoint(folder, size, size - 2 * shapes["model.embed_tokens.weight"].numel())
 

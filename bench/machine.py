@@ -60,6 +60,16 @@ def fill_cache(folder: Path) -> None:
                 pass
 
 
+def touch_free_memory(count: int) -> None:
+    """A hypervisor may take back memory that has been free for a few seconds, and the next use of
+    it is many times slower. After this, the next `count` bytes are at hand, as on a real machine.
+    """
+    with mmap.mmap(-1, count, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for at in range(0, count, mmap.PAGESIZE):
+            memory[at] = 1
+
+
 @contextlib.contextmanager
 def scratch(needed_bytes: int) -> Iterator[Path]:
     """A folder on the disk under test (NORIA_BENCH_DIR, else build/), deleted afterwards."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import gc
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from bench import machine, models
 from bench.harness import Contender, Ratio, Sample, Step, Table, alternate, duration, mebibytes
 
 PROMPT_TOKENS = 8
+REST_SECONDS = 5  # long enough for a hypervisor to take free memory back
 
 
 def starter(folder: Path) -> Step:
@@ -26,11 +28,16 @@ def starter(folder: Path) -> Step:
     return start
 
 
+def _rest(_: int) -> None:
+    time.sleep(REST_SECONDS)
+
+
 def main() -> None:
     with models.random_llama() as llama, Contender(starter, llama.folder) as process:
 
-        def cold(budget: int | str | None) -> Sample:
+        def cold(budget: int | str | None, before: Callable[[int], None]) -> Sample:
             machine.drop_cache(llama.folder)
+            before(llama.size * 5 // 4)
             return process.run(budget)
 
         budgets: dict[str, int | str | None] = {
@@ -38,13 +45,27 @@ def main() -> None:
         }
         budgets |= {"auto": "auto", "plain": None}
         for warm_up in ("auto", None):  # imports and kernels, which both sides share
-            cold(warm_up)
-        samples = alternate({k: functools.partial(cold, v) for k, v in budgets.items()}, 3)
-    times = {name: [sample.result for sample in turns] for name, turns in samples.items()}
-    plain = times.pop("plain")
-    title = f"Cold start to the first token, {mebibytes(llama.size)} Llama"
-    table = Table(title, "budget", "from_pretrained", "noria", "noria / plain", "target", "read")
-    for name, ours in times.items():
-        ratio = Ratio.of(ours, plain)
-        read = mebibytes(samples[name][-1].read_bytes)
-        table.row(name, duration(plain), duration(ours), ratio, ratio.against(1), read)
+            process.run(warm_up)
+        table = Table(
+            f"Cold start to the first token, {mebibytes(llama.size)} Llama",
+            *(
+                "free memory",
+                "budget",
+                "from_pretrained",
+                "noria",
+                "noria / plain",
+                "target",
+                "read",
+            ),
+        )
+        for case, before in (("just used", machine.touch_free_memory), ("long idle", _rest)):
+            turns = {k: functools.partial(cold, v, before) for k, v in budgets.items()}
+            samples = alternate(turns, 5 if before is not _rest else 3)
+            plain = [sample.result for sample in samples.pop("plain")]
+            for name, own in samples.items():
+                ours = [sample.result for sample in own]
+                ratio = Ratio.of(ours, plain)
+                times = duration(plain), duration(ours)
+                table.row(
+                    case, name, *times, ratio, ratio.against(1), mebibytes(own[-1].read_bytes)
+                )

@@ -8,7 +8,10 @@ import os
 import subprocess
 from pathlib import Path
 
-PYTHON = ("streaming", "overhead", "pipeline", "training", "peers", "start", "experts", "casting")
+PYTHON = (
+    *("streaming", "overhead", "pipeline", "training", "peers"),
+    *("start", "experts", "rows", "casting"),
+)
 C = ("cast", "link", "scale")
 OPT_IN = ("beyond",)
 

@@ -141,6 +141,10 @@ void noria_ahead_pump(noria_runtime *rt) {
 }
 
 void noria_ahead_fill(noria_runtime *rt, noria_unit *unit) {
+    /* A prompt may be the only lookup, and the first step has better uses for the disk. */
+    bool again = unit->looked_up;
+    unit->looked_up = true;
+    if (!again && unit->weights->home != HOME_MEMORY) return;
     if (!reads_ahead(rt) || !unit->living || unit->move.to ||
         noria_move_failed(rt, unit, MOVE_LOAD))
         return;

@@ -112,7 +112,7 @@ static inline bool noria_move_failed(const noria_runtime *rt, const noria_unit *
     return unit->failed_era[kind] == rt->era;
 }
 
-/* ---- jobs.c, transfer.c ---- */
+/* ---- jobs.c, batch.c, transfer.c ---- */
 
 typedef enum { AT_NOWHERE, AT_FILE, AT_SPILL, AT_MEMORY, AT_HOST, AT_DEVICE } noria_place_kind;
 
@@ -141,6 +141,7 @@ typedef struct {
     bool direct; /* whole pages go between the disk and the host slot */
     noria_place staging;
     uint64_t staging_bytes;
+    bool staged; /* its batch has read the bytes into staging already */
     bool timed;
     /* Results: */
     bool cached;
@@ -157,6 +158,13 @@ void noria_job_settle(noria_runtime *rt, noria_job *job);
 bool noria_job_take(noria_runtime *rt, noria_worker *worker, noria_job *job);
 void noria_job_run(noria_runtime *rt, noria_job *job);
 void noria_job_finish(noria_runtime *rt, noria_job *job);
+/* Takes the next job of the same move too, with the staging that `before`, a staged read from the
+ * disk, does not need. False if there is no such job, or too little staging. */
+bool noria_job_follow(noria_runtime *rt, noria_job *before, noria_job *job);
+/* As noria_job_take() and noria_job_run(), for one job or a run of small reads. */
+enum { NORIA_BATCH = NORIA_RING_DEPTH };
+size_t noria_batch_take(noria_runtime *rt, noria_worker *worker, noria_job jobs[NORIA_BATCH]);
+void noria_batch_run(noria_runtime *rt, noria_job *jobs, size_t count);
 /* The job's upload is queued, and its worker's fence stands for it. Unlocked. */
 void noria_job_issued(noria_runtime *rt, noria_job *job);
 
@@ -192,7 +200,7 @@ void noria_ahead_pump(noria_runtime *rt);
 void noria_ahead_restart(noria_runtime *rt);
 bool noria_ahead_wants(const noria_runtime *rt, const noria_unit *unit);
 void noria_hints_clear(noria_runtime *rt);
-/* Starts filling a kept unit that only its rows have been asked for. */
+/* Starts filling a kept unit whose rows alone have been asked for, and more than once. */
 void noria_ahead_fill(noria_runtime *rt, noria_unit *unit);
 
 /* ---- planning.c ---- */

@@ -191,16 +191,16 @@ static noria_unit *next_unit(noria_runtime *rt, int lane) {
     }
 }
 
-bool noria_job_take(noria_runtime *rt, noria_worker *worker, noria_job *job) {
-    noria_unit *unit = rt->pauses ? NULL : next_unit(rt, worker->lane);
-    if (!unit) return false;
+/* The unit's next job, which may use the last `staging_bytes` of its worker's share. */
+static void begin_job(noria_runtime *rt, noria_worker *worker, noria_unit *unit,
+                      uint64_t staging_bytes, noria_job *job) {
     noria_move *move = &unit->move;
     noria_weight *weight = move->weight;
-    uint64_t share = (uint64_t)(worker - rt->workers) * rt->staging_bytes;
+    uint64_t share = (uint64_t)(worker - rt->workers + 1) * rt->staging_bytes - staging_bytes;
     *job = (noria_job){.weight = weight,
                        .worker = worker,
                        .staging = {.kind = AT_HOST, .segment = rt->staging, .offset = share},
-                       .staging_bytes = rt->staging_bytes};
+                       .staging_bytes = staging_bytes};
     if (move->to & TO_HOST)
         job->host = place_in(&unit->slots[NORIA_TIER_HOST], weight, move->position);
     if (move->to & TO_DEVICE)
@@ -217,8 +217,30 @@ bool noria_job_take(noria_runtime *rt, noria_worker *worker, noria_job *job) {
     rt->running_jobs++;
     skip_done(unit);
     noria_move_progress(rt, unit);
+}
+
+bool noria_job_take(noria_runtime *rt, noria_worker *worker, noria_job *job) {
+    noria_unit *unit = rt->pauses ? NULL : next_unit(rt, worker->lane);
+    if (!unit) return false;
+    begin_job(rt, worker, unit, rt->staging_bytes, job);
     if (!noria_list_empty(&rt->urgent[worker->lane]) || !noria_list_empty(&rt->ahead[worker->lane]))
         pthread_cond_signal(&rt->work[worker->lane]);
+    return true;
+}
+
+/* The inverse of staged_bytes(), for a read from the disk. */
+static uint64_t staging_needed(const noria_job *job) {
+    uint64_t bytes = noria_max(job->from.offset % NORIA_PAGE + job->stored_bytes, job->bytes);
+    return noria_round_up(bytes, NORIA_PAGE) * (job->cast && !job->host.kind ? 2 : 1);
+}
+
+bool noria_job_follow(noria_runtime *rt, noria_job *before, noria_job *job) {
+    noria_unit *unit = before->weight->unit;
+    uint64_t needed = staging_needed(before);
+    uint64_t left = noria_less(before->staging_bytes, needed);
+    if (!unit->move.weight || left < noria_max(needed, 4 * NORIA_PAGE)) return false;
+    before->staging_bytes = needed;
+    begin_job(rt, before->worker, unit, left, job);
     return true;
 }
 

@@ -37,14 +37,15 @@ static void *work(void *argument) {
     noria_worker *worker = argument;
     noria_runtime *rt = worker->rt;
     if (rt->ops.thread_start) rt->ops.thread_start(rt->device.self);
-    noria_job job;
+    noria_job jobs[NORIA_BATCH];
     pthread_mutex_lock(&rt->lock);
     while (!rt->closed) {
-        if (noria_job_take(rt, worker, &job)) {
+        size_t count = noria_batch_take(rt, worker, jobs);
+        if (count) {
             pthread_mutex_unlock(&rt->lock);
-            noria_job_run(rt, &job);
+            noria_batch_run(rt, jobs, count);
             pthread_mutex_lock(&rt->lock);
-            noria_job_finish(rt, &job);
+            for (size_t i = 0; i < count; i++) noria_job_finish(rt, &jobs[i]);
         } else if (rt->pools[0].doomed || rt->pools[1].doomed) {
             pthread_mutex_unlock(&rt->lock);
             noria_backing_sweep(rt);
@@ -54,6 +55,7 @@ static void *work(void *argument) {
         }
     }
     pthread_mutex_unlock(&rt->lock);
+    noria_ring_close(worker->ring);
     return NULL;
 }
 

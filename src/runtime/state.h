@@ -116,7 +116,8 @@ struct noria_unit {
     uint64_t need_bytes; /* the last request that it was part of */
     uint64_t wanted_tick, wanted_walk;
     bool hinted;
-    bool repeats; /* has been leased twice in a row */
+    bool looked_up; /* rows of it have been leased */
+    bool repeats;   /* has been leased twice in a row */
 
     noria_tier plan;
     bool plan_pin;
@@ -170,6 +171,8 @@ typedef struct {
     int lane;
     void *fence;
     noria_unit *uploading; /* `fence` stands for an upload of this unit that is still in flight */
+    noria_ring *ring;      /* opened for its first batch */
+    bool ringless;         /* that failed, so it takes no more batches */
 } noria_worker;
 
 typedef struct {

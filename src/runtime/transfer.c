@@ -120,6 +120,7 @@ static noria_status fetch(transfer *t) {
         t->pinned = is_pinned(&job->from);
         return NORIA_OK;
     }
+    if (job->staged) return stage(t, job->from.offset % NORIA_PAGE);
     int span = job->from.kind == AT_DEVICE ? SPAN_DOWNLOAD : SPAN_READ;
     stamp(job, span, 0);
     NORIA_TRY(span == SPAN_DOWNLOAD ? download(t) : read_disk(t));

@@ -173,6 +173,12 @@ noria_status noria_file_read(noria_file *file, uint64_t offset, uint64_t bytes, 
     return NORIA_OK;
 }
 
+void noria_file_aim(noria_file *file, bool use_cache, noria_ring_read *read) {
+    bool direct = noria_io_is_direct(&file->io) &&
+                  !(use_cache && is_cached_with_reach(file, read->offset, read->bytes));
+    read->fd = direct ? file->io.direct : -1;
+}
+
 noria_status noria_file_map(noria_file *file, uint64_t offset, uint64_t bytes, void **data,
                             noria_error *err) {
     NORIA_TRY(noria_file_check(file, err));

@@ -3,6 +3,7 @@
 #define NORIA_FILE_H
 
 #include "base/base.h"
+#include "storage/ring.h"
 
 /* Every function but noria_file_close() may be called from any thread, concurrently. */
 typedef struct noria_file noria_file;
@@ -25,6 +26,10 @@ bool noria_file_is_at(const noria_file *file, const char *path);
  */
 noria_status noria_file_read(noria_file *file, uint64_t offset, uint64_t bytes, void *dst,
                              bool *cached, noria_error *err);
+
+/* Gives `read` its descriptor, or -1 if noria_file_read() would not read that range directly. The
+ * bytes are good only if noria_file_check() passes afterwards. */
+void noria_file_aim(noria_file *file, bool use_cache, noria_ring_read *read);
 
 /* NORIA_E_SOURCE if the file has changed since it was opened. Once so, always so. */
 noria_status noria_file_check(noria_file *file, noria_error *err);

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import noria
+from footprint import drop_from_cache
 from support import assert_same, assert_streamed, model_bytes
 from zoo import ZOO, Animal
 
@@ -56,6 +57,30 @@ def test_a_lookup_larger_than_the_budget_goes_in_pieces(streamed, device, dtype)
     with torch.no_grad():
         assert_same(table(ids), twin(ids))
     assert_streamed(run)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_many_cold_rows_come_right_through_casts(tmp_path, streamed, device, stored, dtype):
+    table = nn.Embedding(ROWS, 1000, dtype=stored)
+    twin = copy.deepcopy(table).to(device, dtype)
+    streamed(table, device, share=1 / 2, dtype=dtype, mode="low")
+    drop_from_cache(tmp_path / "model-0.safetensors")
+    ids = torch.randint(ROWS, (500,), device=device)
+    with torch.no_grad():
+        assert_same(table(ids), twin(ids))
+
+
+def test_a_table_that_fits_is_read_whole_only_after_its_second_lookup(streamed, device):
+    table = nn.Embedding(ROWS, WIDTH)
+    size = model_bytes(table)
+    run = streamed(table, device, share=4)
+    ids = torch.tensor([5, 9000], device=device)
+    with torch.no_grad():
+        first, second, third = (moved_by(run, lambda: table(ids))[1] for _ in range(3))
+    assert first < size / 50
+    assert second >= size
+    assert third == 0
 
 
 def test_every_way_to_pick_rows_fits_a_budget_below_the_table(streamed, device):

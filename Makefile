@@ -96,7 +96,8 @@ lint: configured
 	@$(if $(F_PYTHON),$(PYTHON_RUN) -m ruff check $(F_PYTHON))
 	@$(if $(filter python/% .,$(F_PYTHON)),$(PYTHON_RUN) -m mypy)
 	@echo $(filter %.c,$(F)) | xargs -r -n1 -P$(JOBS) \
-	    clang-tidy --quiet --extra-arg=-fno-caret-diagnostics -p $(DIR)
+	    clang-tidy --quiet -p $(DIR) --extra-arg=-fno-caret-diagnostics \
+	    --extra-arg=-Wno-ignored-optimization-argument
 
 format: $(PYTHON_READY)
 	@$(SETUP) lint

@@ -46,9 +46,9 @@ void noria_unit_append(noria_unit *unit, noria_weight *weight, uint64_t lead);
 void noria_unit_collect(noria_runtime *rt, noria_unit *unit);
 void noria_unit_unhold(noria_runtime *rt, noria_unit *unit);
 void noria_unit_free(noria_runtime *rt, noria_unit *unit);
-/* A part that nothing holds yet, or NULL if malloc fails. */
+/* A part that nothing holds yet, or NULL if malloc fails: an expert, or rows for one lease. */
 noria_unit *noria_part_new(noria_runtime *rt, noria_weight *whole, const uint64_t *rows,
-                           size_t count);
+                           size_t count, bool lasting);
 /* Drops a lasting part's copies, or marks it stale until that is possible. */
 void noria_part_outdate(noria_runtime *rt, noria_unit *part);
 /* Ends a weight's id. It is freed, with its unit, once nothing uses that. */

@@ -56,9 +56,9 @@ static noria_status add_entry(noria_lease *lease, const noria_request *request, 
     NORIA_TRY(noria_request_check(lease->rt, request, &weight, err));
     noria_weight *server = server_of(lease->rt, weight, request, alone);
     if (!server) {
-        noria_unit *part = noria_part_new(lease->rt, weight, request->rows, request->row_count);
+        noria_unit *part =
+            noria_part_new(lease->rt, weight, request->rows, request->row_count, false);
         if (!part) return noria_fail_nomem(err);
-        part->living = 0;
         server = part->weights;
     }
     server->unit->holds++;

@@ -46,14 +46,18 @@ const noria_extent *noria_extent_at(const noria_weight *weight, uint64_t positio
     return &weight->extents[low];
 }
 
-static uint64_t lead_at(const noria_weight *weight, uint64_t position) {
-    if (weight->home != HOME_FILES) return (noria_weight_lead(weight) + position) % NORIA_PAGE;
+/* Gathered rows take the same room wherever their home has moved to, or the budget that an error
+ * names for them might not do. */
+static uint64_t lead_at(const noria_weight *weight, uint64_t position, bool lasting) {
+    if (weight->cast) return 0;
+    if (weight->home != HOME_FILES || !lasting)
+        return (noria_weight_lead(weight) + position) % NORIA_PAGE;
     const noria_extent *extent = noria_extent_at(weight, position);
     return (extent->offset + position - extent->start) % NORIA_PAGE;
 }
 
 noria_unit *noria_part_new(noria_runtime *rt, noria_weight *whole, const uint64_t *rows,
-                           size_t count) {
+                           size_t count, bool lasting) {
     noria_weight *part = calloc(1, sizeof *part);
     uint64_t *copy = malloc(count * sizeof *rows);
     noria_unit *unit = part && copy ? noria_unit_new(rt, whole->unit->component, 0) : NULL;
@@ -69,7 +73,8 @@ noria_unit *noria_part_new(noria_runtime *rt, noria_weight *whole, const uint64_
     part->row_bytes = whole->row_bytes;
     part->align_bytes = whole->align_bytes;
     whole->unit->holds++;
-    noria_unit_append(unit, part, whole->cast ? 0 : lead_at(whole, rows[0] * whole->row_bytes));
+    noria_unit_append(unit, part, lead_at(whole, rows[0] * whole->row_bytes, lasting));
+    unit->living = lasting;
     return unit;
 }
 

@@ -127,7 +127,7 @@ static bool add_experts(noria_runtime *rt, noria_weight *weight) {
     uint64_t count = weight->bytes / weight->row_bytes;
     weight->experts = (noria_unit **)calloc(count, sizeof(noria_unit *));
     for (uint64_t row = 0; row < count; row++) {
-        if (!weight->experts || !(weight->experts[row] = noria_part_new(rt, weight, &row, 1)))
+        if (!weight->experts || !(weight->experts[row] = noria_part_new(rt, weight, &row, 1, true)))
             return false;
         noria_plan_note_added(rt, weight->experts[row], weight->experts[row]->slot_bytes[rt->top]);
     }

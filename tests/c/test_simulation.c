@@ -185,7 +185,8 @@ static uint64_t setting(const char *name, uint64_t otherwise) {
 static void test_budgets_bytes_and_progress_hold_for_every_seed(void **state) {
     (void)state;
     model_write_source("source.bin");
-    simulate(2685); /* a load began over a save of the same unit */
+    simulate(2685);  /* a load began over a save of the same unit */
+    simulate(28812); /* gathered rows grew by a page once their weight had been spilled */
     uint64_t first = setting("NORIA_FIRST_SEED", 1);
     uint64_t count = setting("NORIA_SEEDS", 300);
     for (uint64_t seed = first; seed < first + count; seed++) simulate(seed);

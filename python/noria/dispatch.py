@@ -125,7 +125,10 @@ def _defer(function: Any, types: Sequence[Any], args: Args, kwargs: Kwargs | Non
 
 def _choose(operator: Operator) -> Handler:
     namespace, _, name = private.schema(operator).name.partition("::")
-    handler = _choose_aten(operator, name) if namespace == "aten" else _leasing(operator)
+    if namespace == "aten":
+        handler = _choose_aten(operator, name)
+    else:
+        handler = partial(_custom, operator, _leasing(operator))
     if operator in _row_handlers:
         handler = partial(_rows_first, _row_handlers[operator], handler)
     if private.composite(operator, "meta") or private.composite(operator, "cpu"):
@@ -385,6 +388,16 @@ def _under_autocast(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
             return leased(args, kwargs)
         finally:
             torch.set_autocast_cache_enabled(caching)
+
+
+def _custom(operator: Operator, leased: Handler, args: Args, kwargs: Kwargs) -> Any:
+    """The body of a custom operator runs under autocast, unless autocast has a rule for it."""
+    with private.dispatch_afresh():
+        autocast = private.autocast_enabled()
+    ghosts = _ghosts([*args, *kwargs.values()]) if autocast else []
+    if ghosts and not private.is_autocast(operator, ghosts[0].device.type):
+        return _under_autocast(leased, args, kwargs)
+    return leased(args, kwargs)
 
 
 def _trilinear(leased: Handler, args: Args, kwargs: Kwargs) -> Any:

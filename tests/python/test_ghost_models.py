@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
 
 import pytest
@@ -236,3 +237,35 @@ def test_an_operation_larger_than_the_budget_says_what_will_do(streamed):
     twins.check()
     twins.run.resize(ram=refusal.value.needed)
     twins.same(join)
+
+
+def _custom_product(name):
+    @torch.library.custom_op(f"noria_tests::{name}", mutates_args=())
+    def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return x.float() @ weight.float().t()
+
+    product.register_autograd(
+        lambda ctx, grad: (product(grad, ctx.saved_tensors[0].t()).float(), None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+    return product
+
+
+_UNRULED, _RULED = _custom_product("unruled"), _custom_product("ruled")
+_RULED.register_autocast("cpu", torch.bfloat16)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("product", [_UNRULED, _RULED], ids=["unruled", "ruled"])
+def test_autocast_reaches_into_a_custom_operator_as_it_would(streamed, product, mode):
+    layers = nn.ModuleList(nn.Linear(128, 128, bias=False) for _ in range(8)).requires_grad_(False)
+    twin = copy.deepcopy(layers)
+    streamed(layers)
+
+    def outcome(weight):
+        x = torch.linspace(-1, 1, 256).view(2, 128).requires_grad_()
+        with mode(), torch.autocast("cpu"):
+            y = product(x, weight)
+        return [y, *torch.autograd.grad(y.sum(), x)] if y.requires_grad else [y]
+
+    assert_same(outcome(layers[0].weight), outcome(twin[0].weight))

@@ -50,9 +50,10 @@ def measure(folder: str, budget: str, dtype: str) -> None:
     drop_from_cache(weights)
     cached_before = cached_bytes(weights)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    heap = counter("status", "RssAnon")
     rss, written = counter("status", "VmRSS"), counter("io", "write_bytes")
 
-    model = noria.load(folder, device="cpu", ram=budget, dtype=dtype)
+    model = noria.load(folder, device="cpu", ram=budget, dtype=dtype, spill_dir=Path(folder).parent)
     run = noria.find(model)
     read_by_loading = run.stats().bytes_read
     reads = []
@@ -71,6 +72,11 @@ def measure(folder: str, budget: str, dtype: str) -> None:
         "read_by_loading": read_by_loading,
         "read_per_step": (reads[-1] - reads[-1 - STEPS]) / STEPS,
     }
+    if model.config.model_type == "llama":
+        for parameter in model.parameters():  # as merging a LoRA does
+            parameter.data += torch.ones(parameter.shape, dtype=parameter.dtype)
+        model.half().save_pretrained(Path(folder).with_name("saved"))
+        figures["heap_growth"] = counter("status", "RssAnon") - heap
     print(json.dumps(figures), flush=True)
 
 

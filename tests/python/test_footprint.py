@@ -79,6 +79,10 @@ def test_loading_reads_no_large_weight(measured, case):
     assert measured[case]["read_by_loading"] < measured[case]["size"] / 100
 
 
+def test_editing_casting_and_saving_every_weight_leave_no_copies_behind(measured):
+    assert measured["dense"]["heap_growth"] <= measured["dense"]["budget"] + 64 * MIB
+
+
 def test_a_step_reads_little_more_than_what_does_not_fit(measured):
     figures = measured["dense"]
     assert (

@@ -64,7 +64,7 @@ def resident_bytes(kind):
 
 
 def test_saving_takes_no_heap_and_leaves_nothing_mapped(streamed, tmp_path):
-    model = stack(blocks=4, width=1024)
+    model = stack(blocks=12, width=1024)
     size = streamed(model, "cpu").stats().size
     model(torch.zeros(1, 1024))
     model.half().float()  # now it is in no file

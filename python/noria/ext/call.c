@@ -192,6 +192,10 @@ static int take_real(operand *item) {
 }
 
 static int make_argument(operand *item) {
+    /* A cast makes a copy, and an edit usually comes with a change of the same size. */
+    if (item->place && (item->finish || item->written) &&
+        ((py_runtime *)item->place->weight->runtime)->device_type == NORIA_PY_DLPACK_CPU)
+        noria_py_tend_heap(item->view.bytes);
     if (item->place && take_real(item) < 0) return -1;
     PyObject *real = item->place ? item->real.tensor : Py_None;
     item->argument = item->finish ? PyObject_CallFunctionObjArgs(item->finish, real,

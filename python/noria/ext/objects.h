@@ -7,6 +7,8 @@
 
 #include "binding.h"
 
+enum { NORIA_PY_DLPACK_CPU = 1 };
+
 typedef struct {
     PyObject ob_base;
     noria_runtime *rt;
@@ -101,6 +103,9 @@ uint64_t *noria_py_parse_rows(PyObject *sequence, size_t *count);
 noria_request *noria_py_parse_requests(PyObject *sequence, size_t *count);
 void noria_py_free_requests(noria_request *requests, size_t count);
 PyObject *noria_py_runtime_acquire(PyObject *runtime, PyObject *args);
+
+/* heap.c. Call it where a copy of a weight, of this size, has been or will be made in RAM. */
+void noria_py_tend_heap(uint64_t copy_bytes);
 
 /* weight.c */
 void noria_py_real_clear(real_tensor *real);

@@ -280,6 +280,7 @@ static PyObject *weight_add(PyObject *self, PyObject *args, PyObject *kwargs) {
     desc.ranges = desc.range_count ? ranges : NULL;
     desc.stored = (noria_dtype)stored;
     desc.served = (noria_dtype)served;
+    noria_py_tend_heap(desc.memory_bytes);
     uint32_t id = 0;
     bool ok = false;
     CALL(ok, self, noria_weight_add(rt, &desc, &id, &err));

@@ -1,4 +1,4 @@
-"""What each of PyTorch's operators does with ghosts.
+"""Sends each of PyTorch's operators that meets ghosts to its handler; most just lease them.
 
 The general path, `__torch_dispatch__`, lies below autograd, which therefore saves ghosts. The fast
 path, in ext/function.c, runs the functions of `_DIRECT` on real tensors when nothing needs a
@@ -16,14 +16,12 @@ from torch import nn
 from torch.nn import functional
 
 from noria import _core, private
-from noria.errors import BudgetError, NoriaError
-from noria.ghost import Ghost, assign, cast_place, ghost_at
+from noria.errors import NoriaError
+from noria.ghost import Ghost, ghost_at
 from noria.private import Operator
-from noria.weights import BY_ROWS, Place
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-Handler = Callable[[Args, Kwargs], Any]
+from noria.rules import MATMULS, REPLACED, SPECIAL, Handler, custom, ghosts_in
+from noria.views import Args, Kwargs, relayout, view, without_values
+from noria.weights import Place
 
 _LINALG = ("cond", "eigvals", "eigvalsh", "matrix_norm", "norm", "pinv", "polar", "svdvals")
 # These never write to an argument, keep one, or return a view of one.
@@ -36,9 +34,7 @@ _DIRECT = frozenset(
         torch.embedding,
         # For a subclass, or below autocast, these would choose other algorithms.
         functional.bilinear,
-        torch.Tensor.__matmul__,
-        torch.Tensor.__rmatmul__,
-        torch.linalg.matmul,
+        *MATMULS,
         torch.norm,
         torch.Tensor.norm,
         torch.nuclear_norm,
@@ -46,7 +42,7 @@ _DIRECT = frozenset(
         *(
             getattr(owner, name)
             for owner in (torch, torch.Tensor)
-            for name in ("addmm", "baddbmm", "bmm", "matmul", "mm", "add", "mul")
+            for name in ("addmm", "baddbmm", "bmm", "mm", "add", "mul")
         ),
     ]
 )
@@ -94,7 +90,7 @@ def install() -> None:
         autocast_enabled=private.autocast_enabled,
         no_subclasses=private.no_subclasses,
         direct_functions=_DIRECT,
-        replaced_functions={torch.Tensor.data.__set__: assign},  # type: ignore[attr-defined]
+        replaced_functions=REPLACED,
         row_handlers=_row_handlers,
         defer=_defer,
         restore_aliases=_restore_aliases,
@@ -128,7 +124,7 @@ def _choose(operator: Operator) -> Handler:
     if namespace == "aten":
         handler = _choose_aten(operator, name)
     else:
-        handler = partial(_custom, operator, _leasing(operator))
+        handler = partial(custom, operator, _leasing(operator))
     if operator in _row_handlers:
         handler = partial(_rows_first, _row_handlers[operator], handler)
     if private.composite(operator, "meta") or private.composite(operator, "cpu"):
@@ -138,26 +134,21 @@ def _choose(operator: Operator) -> Handler:
 
 def _choose_aten(operator: Operator, name: str) -> Handler:
     kernel = private.kernel(operator)
-    if name in _SPECIAL:
-        return partial(_SPECIAL[name], _leasing(operator))
+    if name in SPECIAL:
+        return partial(SPECIAL[name], _leasing(operator))
     if name in _NO_VALUES:
-        return partial(_without_values, kernel)
+        return partial(without_values, kernel)
     if torch.Tag.inplace_view in operator.tags:
-        return partial(_relayout, kernel, name)
+        return partial(relayout, kernel, name)
     if operator.is_view or name in _UNDECLARED_VIEWS:
-        return partial(_view, kernel, name in ("detach", "alias"))
+        return partial(view, kernel, name in ("detach", "alias"))
     if name.startswith(("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")):
         return partial(_one_by_one, operator, _leasing(operator))
     return _leasing(operator)
 
 
-def _ghosts(values: Sequence[Any]) -> list[Ghost]:
-    flat = (each for value in values for each in (value if type(value) is list else (value,)))
-    return [each for each in flat if type(each) is Ghost]
-
-
 def _rows_first(on_rows: Callable[..., Any], whole: Handler, args: Args, kwargs: Kwargs) -> Any:
-    if any(ghost._noria_place.weight.row_bytes for ghost in _ghosts(args)):
+    if any(ghost._noria_place.weight.row_bytes for ghost in ghosts_in(args)):
         result = on_rows(*args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -169,7 +160,7 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
 
     Schemas do not tell the truth about those: `reshape` may copy, and `dropout` may not.
     """
-    ghosts = _ghosts([*args, *kwargs.values()])
+    ghosts = ghosts_in([*args, *kwargs.values()])
     device_type = ghosts[0].device.type if ghosts else "cpu"
     composite = private.composite(operator, device_type)
     if composite is None:
@@ -181,49 +172,6 @@ def _decomposed(operator: Operator, otherwise: Handler, args: Args, kwargs: Kwar
             with private.no_autocast():
                 return composite(*args, **kwargs)
         return composite(*args, **kwargs)
-
-
-# ---- Operators that need no bytes ----
-
-
-def _without_values(kernel: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    with private.no_dispatch():
-        return kernel(*args, **kwargs)
-
-
-def _view(kernel: Callable[..., Any], same_layout: bool, args: Args, kwargs: Kwargs) -> Any:
-    with private.no_dispatch():
-        result = kernel(*args, **kwargs)
-        if type(args[0]) is not Ghost:
-            return result
-        place = args[0]._noria_place
-        if type(result) is list:
-            return [_as_ghost(each, place.like(each)) for each in result]
-        if result.is_nested:
-            raise NoriaError("an offloaded weight cannot be viewed as nested; .clone() it first")
-        return _as_ghost(result, place if same_layout else place.like(result))
-
-
-def _as_ghost(hollow: torch.Tensor, place: Place) -> Ghost:
-    ghost = private.as_class(Ghost, hollow)
-    ghost._noria_place = place
-    return ghost
-
-
-def _relayout(kernel: Callable[..., Any], name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Operators such as `t_`, which change their argument's layout and not its bytes."""
-    target = args[0]
-    if type(target) is not Ghost:
-        return _without_values(kernel, args, kwargs)
-    place = target._noria_place
-    if name.startswith("resize_"):
-        count = args[1].numel() if name == "resize_as_" else torch.Size(args[1]).numel()
-        if (place.offset + count) * place.dtype.itemsize > place.weight.nbytes:
-            raise NoriaError("an offloaded weight cannot grow; assign a larger tensor to its .data")
-    with private.no_dispatch(), private.no_subclasses():
-        kernel(*args, **kwargs)
-        target._noria_place = place.like(target)
-    return target
 
 
 # ---- Operators that lease ----
@@ -246,11 +194,11 @@ def _leasing(operator: Operator) -> Handler:
 
     def write(args: Args, kwargs: Kwargs) -> Any:
         given = dict(zip(names, args, strict=False), **kwargs)
-        targets = _ghosts([given.get(name) for name in written])
+        targets = ghosts_in([given.get(name) for name in written])
         if switch is not None and not given[switch]:
             targets = []
         for target in targets:
-            _refuse_overlap(target._noria_place, _ghosts(list(given.values())))
+            _refuse_overlap(target._noria_place, ghosts_in(list(given.values())))
             target._noria_place.weight.before_write()
         return call(args, kwargs, targets)
 
@@ -313,113 +261,3 @@ def _one_by_one(operator: Operator, leased: Handler, args: Args, kwargs: Kwargs)
     if type(results[0]) is tuple:
         return tuple([t for each in column for t in each] for column in zip(*results, strict=True))
     return [tensor for each in results for tensor in each]
-
-
-# ---- Operators with rules of their own ----
-
-
-def _to_copy(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    ghost: Ghost = args[0]
-    place = ghost._noria_place
-    dtype = kwargs.get("dtype") or place.dtype
-    device = kwargs.get("device") or place.device
-    if device.type == "meta":
-        return _without_values(torch.empty_like, args, {"dtype": dtype, "device": device})
-    plain_copy = (
-        kwargs.get("memory_format") in (None, torch.preserve_format)
-        and kwargs.get("layout") in (None, torch.strided)
-        and not (kwargs.get("pin_memory") or place.conj or place.neg or 0 in place.shape)
-    )
-    if plain_copy and device.type == "cpu" and place.device.type != "cpu":
-        if place.saved is not None and dtype == place.dtype:
-            return place.build(place.weight.map())  # a saver holds all of these at once
-        return _copy_out(leased, args, kwargs)
-    casts = dtype != place.dtype and dtype.is_floating_point and not place.dtype.is_complex
-    if plain_copy and casts and device == place.device:
-        place.weight.hand_over()
-        if place.weight.held is None:  # which others may change without our knowing
-            return ghost_at(cast_place(place, dtype))
-    return _copy_out(leased, args, kwargs)
-
-
-def _copy_out(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """A copy is as large as the weight anyhow, so it need not fail for want of budget."""
-    try:
-        return leased(args, kwargs)
-    except BudgetError:
-        return leased((args[0]._noria_place.read().to(args[0].device), *args[1:]), kwargs)
-
-
-def _join(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """The same holds for `cat`, by which DDP and parameters_to_vector take a whole model."""
-    try:
-        return leased(args, kwargs)
-    except BudgetError:
-        copies = [each.clone() if type(each) is Ghost else each for each in args[0]]
-        return leased((copies, *args[1:]), kwargs)
-
-
-def _copy_into(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """load_state_dict must work where there is room for one weight, or for a table's rows."""
-    target, source, *rest = args
-    try:
-        return leased(args, kwargs)
-    except BudgetError:
-        if type(source) is Ghost:
-            return _copy_into(leased, (target, source._noria_place.read(), *rest), kwargs)
-        weight = target._noria_place.weight
-        if not (weight.id and weight.flags & BY_ROWS):
-            raise
-    weight.take_out()
-    weight.returning = False
-    try:
-        return leased(args, kwargs)
-    finally:
-        weight.returning = True
-        weight.hand_over()
-
-
-def _under_autocast(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """Autocast reaches into these kernels, but PyTorch turns it off on the way to Python."""
-    with private.dispatch_afresh(), private.no_autograd():
-        caching = torch.is_autocast_cache_enabled()
-        try:
-            torch.set_autocast_cache_enabled(False)  # or it would keep a copy of each weight
-            return leased(args, kwargs)
-        finally:
-            torch.set_autocast_cache_enabled(caching)
-
-
-def _custom(operator: Operator, leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    """The body of a custom operator runs under autocast, unless autocast has a rule for it."""
-    with private.dispatch_afresh():
-        autocast = private.autocast_enabled()
-    ghosts = _ghosts([*args, *kwargs.values()]) if autocast else []
-    if ghosts and not private.is_autocast(operator, ghosts[0].device.type):
-        return _under_autocast(leased, args, kwargs)
-    return leased(args, kwargs)
-
-
-def _trilinear(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    if private.is_autocast(torch.ops.aten.bilinear.default, args[0].device.type):
-        return leased(args, kwargs)
-    return _under_autocast(leased, args, kwargs)
-
-
-def _set(leased: Handler, args: Args, kwargs: Kwargs) -> Any:
-    raise NoriaError("set_() cannot be used with an offloaded weight; assign to its .data instead")
-
-
-_SPECIAL: dict[str, Callable[[Handler, Args, Kwargs], Any]] = {
-    "_to_copy": _to_copy,
-    "clone": _copy_out,
-    "cat": _join,
-    "stack": _join,
-    "copy_": _copy_into,
-    "set_": _set,
-    "_native_multi_head_attention": _under_autocast,
-    "_trilinear": _trilinear,
-    "_transformer_encoder_layer_fwd": _under_autocast,
-    "is_pinned": lambda *_: False,
-    "record_stream": lambda *_: None,  # each lease records its own stream
-}

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import noria
+from noria import dispatch
 from noria.ghost import Ghost, weight_of
 from support import assert_same, assert_streamed, tight
 from twins import WEIGHT_BYTES, WIDTH, Twins, gradients, randn
@@ -269,3 +270,45 @@ def test_autocast_reaches_into_a_custom_operator_as_it_would(streamed, product, 
         return [y, *torch.autograd.grad(y.sum(), x)] if y.requires_grad else [y]
 
     assert_same(outcome(layers[0].weight), outcome(twin[0].weight))
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_frozen_batch_of_one_is_broadcast_as_a_plain_one_is(streamed, mixed):
+    weights = nn.ParameterList(randn(1, 128, 128) for _ in range(8)).requires_grad_(False)
+    twin = copy.deepcopy(weights)
+    streamed(weights)
+
+    def outcome(weight):
+        x = torch.linspace(-1, 1, 3 * 128 * 128).view(3, 128, 128).requires_grad_()
+        with torch.autocast("cpu", enabled=mixed):
+            y = weight @ (x @ weight)
+        return [y, *torch.autograd.grad(y.square().sum(), x)]
+
+    assert_same(outcome(weights[0]), outcome(twin[0]))
+
+
+@pytest.mark.parametrize(
+    ("make", "x"),
+    [
+        (partial(nn.Linear, 8192, 2), randn(1, 8192)),
+        (partial(nn.Embedding, 64, 128), torch.tensor([3, 5])),
+        (partial(nn.LayerNorm, 8192), randn(1, 8192)),
+        (partial(nn.RMSNorm, 8192), randn(1, 8192)),
+        (partial(nn.GroupNorm, 2, 8192), randn(1, 8192)),
+    ],
+    ids=lambda value: value.func.__name__ if isinstance(value, partial) else "",
+)
+def test_common_layers_take_the_fast_path_in_inference(make, x, monkeypatch):
+    layer = make()
+    with torch.no_grad():
+        expected = layer(x)
+        with noria.offload(layer, device="cpu", ram="1MiB") as run:
+            assert type(layer.weight) is Ghost
+            for _ in range(3):  # a table is kept from its second lookup on
+                layer(x)
+                run.drain()
+            with monkeypatch.context() as patch:
+                patch.setattr(dispatch, "_handlers", general := {})
+                found = layer(x)
+    assert not general
+    assert_same(found, expected)

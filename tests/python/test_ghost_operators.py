@@ -1,7 +1,7 @@
 """PyTorch's own operator samples, with ghosts as inputs, give the plain result or a listed error.
 
 By default each operator gets two samples in one mode. NORIA_ALL_SAMPLES=1 runs every sample in
-every mode, and without gradients in more dtypes too.
+every mode, without gradients in more dtypes too, and the gradients of every operator.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import os
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ REFUSED = {
 }
 #: Their results are uninitialized memory.
 UNDEFINED = re.compile(r"(new_)?empty.*")
+#: Their gradients are always checked: weights meet them, or they treat a subclass differently.
+WATCHED = re.compile(r"mm$|matmul|linear$|einsum|_norm$|embedding|conv.*1d|prod|masked_fill")
 
 
 @contextlib.contextmanager
@@ -124,3 +127,58 @@ def test_operators_give_the_plain_result(shard, mode, context):
     first_failures = [next(failures_of(operator, context, mode), None) for operator in operators]
     assert not any(first_failures), "\n".join(filter(None, first_failures))
     assert context.runtime.stats()["leases"] == 0
+
+
+def gradients_of(function, sample, place, convert, frozen):
+    """The results and gradients, with the sample's tensor at `place` passed through `convert`."""
+    places, leaves = itertools.count(), []
+
+    def prepare(tensor):
+        chosen = next(places) == place
+        made = convert(tensor) if chosen else copy_with_storage(tensor)
+        if made.is_floating_point() and made.layout == torch.strided and not (chosen and frozen):
+            leaves.append(made.requires_grad_())
+        return made
+
+    given = (sample.input, sample.args, sample.kwargs)
+    first, args, kwargs = tree_map_only(torch.Tensor, prepare, given)
+    torch.manual_seed(0)
+    result = function(first, *args, **kwargs)
+    results = tree_leaves(tuple(result) if isinstance(result, tuple) else result)
+    roots = [r for r in results if getattr(r, "requires_grad", False) and r.is_floating_point()]
+    seeds = [torch.randn(root.shape, dtype=root.dtype) for root in roots]
+    return [
+        *results,
+        *(torch.autograd.grad(roots, leaves, seeds, allow_unused=True) if roots else ()),
+    ]
+
+
+def gradient_failures_of(operator, context):
+    for sample in itertools.islice(operator.sample_inputs("cpu", torch.float32), 40):
+        given = tree_leaves((sample.input, sample.args, sample.kwargs))
+        count = min(3, sum(isinstance(each, torch.Tensor) for each in given))
+        for place, frozen in itertools.product(range(count), (True, False)):
+            run = partial(gradients_of, operator.op, sample, place, frozen=frozen)
+            try:
+                expected = run(copy_with_storage)
+            except Exception:  # such as an argument that has no derivative
+                continue
+            try:
+                assert_equal(run(partial(as_ghost, context)), expected)
+            except Exception as error:
+                if REFUSED.get(operator.name, "\0") not in str(error):
+                    yield f"{operator.full_name} {place=} {frozen=}: {error!r:.300}"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_operators_give_the_plain_gradients(shard, context):
+    operators = [
+        each
+        for each in op_db[shard::SHARDS]
+        if each.supports_autograd and each.supports_dtype(torch.float32, "cpu")
+        if not UNDEFINED.fullmatch(each.name) and (EVERYTHING or WATCHED.search(each.name))
+    ]
+    assert operators
+    first_failures = [next(gradient_failures_of(operator, context), None) for operator in operators]
+    assert not any(first_failures), "\n".join(filter(None, first_failures))

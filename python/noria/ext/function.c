@@ -147,13 +147,28 @@ static PyObject *call_direct(operands *found, PyObject *function, PyObject *args
     return noria_py_operands_call(found, function, args, kwargs, 0);
 }
 
+static PyObject *call_general(PyObject *function, PyObject *args, PyObject *kwargs) {
+    PyObject *replacement = PyDict_GetItem(noria_py_hooks.replaced_functions, function);
+    return call_through(replacement ? replacement : function, args, kwargs);
+}
+
 static PyObject *call_fast_if_possible(PyObject *function, PyObject *args, PyObject *kwargs) {
     operands found;
     int needed = noria_py_operands_find(&found, args, kwargs);
     if (needed == 0) needed = needs_dispatch(&found, args, kwargs);
     PyObject *result = needed == 0 ? call_direct(&found, function, args, kwargs) : NULL;
     noria_py_operands_clear(&found);
-    return needed > 0 ? call_through(function, args, kwargs) : result;
+    return needed > 0 ? call_general(function, args, kwargs) : result;
+}
+
+/* Functions that are written in Python, such as embedding, list the plain Tensor too. */
+static bool has_other_subclass(PyObject *types) {
+    if (!PyTuple_Check(types)) return true;
+    for (Py_ssize_t i = PyTuple_Size(types); i-- > 0;) {
+        PyObject *type = PyTuple_GetItem(types, i);
+        if (type != noria_py_hooks.ghost_type && type != noria_py_hooks.tensor_type) return true;
+    }
+    return false;
 }
 
 static PyObject *torch_function(PyObject *module, PyObject *const *argv, Py_ssize_t argc) {
@@ -166,16 +181,13 @@ static PyObject *torch_function(PyObject *module, PyObject *const *argv, Py_ssiz
         return NULL;
     }
     PyObject *function = argv[0];
-    Py_ssize_t type_count = PyObject_Size(argv[1]);
-    if (type_count < 0) return NULL;
-    if (type_count > 1)
+    if (has_other_subclass(argv[1]))
         return PyObject_CallFunctionObjArgs(noria_py_hooks.defer, function, argv[1], args,
                                             kwargs ? kwargs : Py_None, NULL);
     if (kwargs && !PyDict_Size(kwargs)) kwargs = NULL;
     int direct = PySet_Contains(noria_py_hooks.direct_functions, function);
     if (direct) return direct < 0 ? NULL : call_fast_if_possible(function, args, kwargs);
-    PyObject *replacement = PyDict_GetItem(noria_py_hooks.replaced_functions, function);
-    return call_through(replacement ? replacement : function, args, kwargs);
+    return call_general(function, args, kwargs);
 }
 
 static PyObject *configure(PyObject *module, PyObject *args, PyObject *kwargs) {

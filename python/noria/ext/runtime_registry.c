@@ -1,0 +1,192 @@
+/* _core.Runtime's methods on what is registered: components, sources and weights. */
+#include "runtime.h"
+
+enum { READ_SLICE_BYTES = 64 << 20 };
+
+static PyObject *id_if(bool ok, uint32_t id) { return ok ? PyLong_FromUnsignedLong(id) : NULL; }
+
+static PyObject *component_add(PyObject *self, PyObject *args) {
+    const char *name = NULL;
+    int role = 0;
+    uint32_t id = 0;
+    bool ok = PyArg_ParseTuple(args, "si:component_add", &name, &role);
+    if (ok) CALL(ok, self, noria_component_add(rt, name, (noria_role)role, &id, &err));
+    return id_if(ok, id);
+}
+
+static PyObject *call_on_id(PyObject *self, PyObject *number,
+                            noria_status (*function)(noria_runtime *, uint32_t, noria_error *)) {
+    uint32_t id = 0;
+    bool ok = noria_py_u32(number, &id);
+    if (ok) CALL(ok, self, function(rt, id, &err));
+    return none_if(ok);
+}
+
+static PyObject *component_evict(PyObject *self, PyObject *id) {
+    return call_on_id(self, id, noria_component_evict);
+}
+
+static PyObject *reserve(PyObject *self, PyObject *args) {
+    uint32_t component = 0;
+    int tier = 0;
+    long long bytes = 0;
+    bool ok = PyArg_ParseTuple(args, "O&iL:reserve", noria_py_u32, &component, &tier, &bytes);
+    if (ok) CALL(ok, self, noria_reserve(rt, component, (noria_tier)tier, bytes, &err));
+    return none_if(ok);
+}
+
+static PyObject *source_open(PyObject *self, PyObject *path) {
+    PyObject *encoded = NULL;
+    if (!PyUnicode_FSConverter(path, (void *)&encoded)) return NULL;
+    const char *text = PyBytes_AsString(encoded);
+    uint32_t id = 0;
+    bool ok = false;
+    CALL(ok, self, noria_source_open(rt, text, &id, &err));
+    Py_DECREF(encoded);
+    return id_if(ok, id);
+}
+
+static PyObject *list_ranges(const noria_range *ranges, Py_ssize_t count) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyObject *item =
+            Py_BuildValue("IKK", ranges[i].source, (unsigned long long)ranges[i].offset,
+                          (unsigned long long)ranges[i].bytes);
+        if (!item || PyList_SetItem(list, i, item) < 0) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static int to_address(PyObject *number, void *out) {
+    *(void **)out = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+static PyObject *source_locate(PyObject *self, PyObject *sequence) {
+    PyObject *spans = PySequence_Tuple(sequence);
+    if (!spans) return NULL;
+    Py_ssize_t count = PyTuple_Size(spans);
+    const void **addresses = (const void **)PyMem_Calloc((size_t)count, sizeof *addresses);
+    noria_range *ranges = PyMem_Calloc((size_t)count, sizeof *ranges);
+    bool ok = addresses && ranges;
+    if (!ok) PyErr_NoMemory();
+    for (Py_ssize_t i = 0; ok && i < count; i++)
+        ok = PyArg_Parse(PyTuple_GetItem(spans, i), "(O&O&)", to_address, &addresses[i],
+                         noria_py_u64, &ranges[i].bytes);
+    if (ok) CALL(ok, self, noria_source_locate(rt, addresses, ranges, (size_t)count, &err));
+    PyObject *found = ok ? list_ranges(ranges, count) : NULL;
+    PyMem_Free(ranges);
+    PyMem_Free((void *)addresses);
+    Py_DECREF(spans);
+    return found;
+}
+
+static noria_range *parse_ranges(PyObject *sequence, size_t *count) {
+    PyObject *items = PySequence_Tuple(sequence);
+    if (!items) return NULL;
+    *count = (size_t)PyTuple_Size(items);
+    noria_range *ranges = PyMem_Calloc(*count, sizeof *ranges);
+    if (!ranges) PyErr_NoMemory();
+    for (size_t i = 0; ranges && i < *count; i++) {
+        if (!PyArg_Parse(PyTuple_GetItem(items, (Py_ssize_t)i), "(O&O&O&)", noria_py_u32,
+                         &ranges[i].source, noria_py_u64, &ranges[i].offset, noria_py_u64,
+                         &ranges[i].bytes)) {
+            PyMem_Free(ranges);
+            ranges = NULL;
+        }
+    }
+    Py_DECREF(items);
+    return ranges;
+}
+
+static PyObject *weight_add(PyObject *self, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"name",   "ranges",      "memory", "memory_bytes", "stored",
+                            "served", "align_bytes", "flags",  "row_bytes",    "component",
+                            "block",  "unit_with",   NULL};
+    NORIA_INIT(noria_weight_desc, desc);
+    PyObject *sequence = NULL;
+    int stored = 0;
+    int served = 0;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "s|$OO&O&iiO&O&O&O&O&O&:weight_add", names,
+                                     &desc.name, &sequence, to_address, &desc.memory, noria_py_u64,
+                                     &desc.memory_bytes, &stored, &served, noria_py_u32,
+                                     &desc.align_bytes, noria_py_u32, &desc.flags, noria_py_u64,
+                                     &desc.row_bytes, noria_py_u32, &desc.component, noria_py_u32,
+                                     &desc.block, noria_py_u32, &desc.unit_with))
+        return NULL;
+    noria_range *ranges = sequence ? parse_ranges(sequence, &desc.range_count) : NULL;
+    if (sequence && !ranges) return NULL;
+    desc.ranges = desc.range_count ? ranges : NULL;
+    desc.stored = (noria_dtype)stored;
+    desc.served = (noria_dtype)served;
+    noria_py_tend_heap(desc.memory_bytes);
+    uint32_t id = 0;
+    bool ok = false;
+    CALL(ok, self, noria_weight_add(rt, &desc, &id, &err));
+    PyMem_Free(ranges);
+    return id_if(ok, id);
+}
+
+static PyObject *weight_adopt(PyObject *self, PyObject *id) {
+    return call_on_id(self, id, noria_weight_adopt);
+}
+
+static PyObject *weight_remove(PyObject *self, PyObject *id) {
+    return call_on_id(self, id, noria_weight_remove);
+}
+
+static PyObject *weight_read(PyObject *self, PyObject *args) {
+    uint32_t id = 0;
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+    char *dst = NULL;
+    bool ok = PyArg_ParseTuple(args, "O&O&O&O&:weight_read", noria_py_u32, &id, noria_py_u64,
+                               &offset, noria_py_u64, &bytes, to_address, &dst);
+    for (uint64_t done = 0; ok && done < bytes; done += READ_SLICE_BYTES) {
+        uint64_t slice = bytes - done < READ_SLICE_BYTES ? bytes - done : READ_SLICE_BYTES;
+        CALL(ok, self, noria_weight_read(rt, id, offset + done, slice, dst + done, &err));
+        ok = ok && PyErr_CheckSignals() == 0;
+    }
+    return none_if(ok);
+}
+
+static void drop_mapping(void *mapping) { noria_mapping_release(mapping); }
+
+static PyObject *weight_map(PyObject *self, PyObject *number) {
+    NORIA_INIT(noria_weight_info, info);
+    uint32_t id = 0;
+    void *data = NULL;
+    noria_mapping *mapping = NULL;
+    bool ok = noria_py_u32(number, &id);
+    if (ok) CALL(ok, self, noria_weight_info_get(rt, id, &info, &err));
+    if (ok) CALL(ok, self, noria_weight_map(rt, id, &data, &mapping, &err));
+    if (!ok) return NULL;
+    return noria_py_export(data, info.bytes, NORIA_PY_DLPACK_CPU, 0, drop_mapping, mapping);
+}
+
+static PyObject *weight_info(PyObject *self, PyObject *number) {
+    NORIA_INIT(noria_weight_info, info);
+    uint32_t id = 0;
+    bool ok = noria_py_u32(number, &id);
+    if (ok) CALL(ok, self, noria_weight_info_get(rt, id, &info, &err));
+    if (!ok) return NULL;
+    return Py_BuildValue("{sKsKsKsKsKsssO}", NORIA_PY_FIELD(info, bytes),
+                         NORIA_PY_FIELD(info, kept_in), NORIA_PY_FIELD(info, nearest),
+                         NORIA_PY_FIELD(info, kept_rows), NORIA_PY_FIELD(info, edits), "reason",
+                         info.reason, "in_checkpoint", info.in_checkpoint ? Py_True : Py_False);
+}
+
+PyMethodDef noria_py_registry_methods[] = {
+    {"component_add", component_add, METH_VARARGS, NULL},
+    {"component_evict", component_evict, METH_O, NULL},
+    {"reserve", reserve, METH_VARARGS, NULL},
+    {"source_open", source_open, METH_O, NULL},
+    {"source_locate", source_locate, METH_O, NULL},
+    {"weight_add", NORIA_PY_METHOD(weight_add), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"weight_adopt", weight_adopt, METH_O, NULL},
+    {"weight_remove", weight_remove, METH_O, NULL},
+    {"weight_read", weight_read, METH_VARARGS, NULL},
+    {"weight_map", weight_map, METH_O, NULL},
+    {"weight_info", weight_info, METH_O, NULL},
+    {0},
+};

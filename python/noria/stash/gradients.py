@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -169,7 +169,7 @@ class Gradients:
         if not self._applies(tensor, key):
             return tensor
         following = _read_keys(() if prefetch is None else prefetch) or None
-        return _Offload.apply(tensor, self, key, following)  # type: ignore[no-any-return]
+        return _Route.apply(tensor, self.park, key, following)  # type: ignore[no-any-return]
 
     def restore(
         self, tensor: torch.Tensor, key: Hashable | None, prefetch: Iterable[Hashable] | None
@@ -177,7 +177,7 @@ class Gradients:
         if not self._applies(tensor, key):
             return tensor
         following = None if prefetch is None else _read_keys(prefetch)
-        return _Restore.apply(tensor, self, key, following)  # type: ignore[no-any-return]
+        return _Route.apply(tensor, self.add_back, key, following)  # type: ignore[no-any-return]
 
     # ---- Backward ----
 
@@ -238,29 +238,21 @@ class Gradients:
         return sum(parts[1:], start=parts[0])
 
 
-class _Offload(torch.autograd.Function):
+class _Route(torch.autograd.Function):
+    """Leaves a tensor as it is, and passes its gradient through `action`."""
+
     @staticmethod
     def forward(
-        ctx: Any, tensor: torch.Tensor, gradients: Gradients, key: Hashable, following: _Keys
+        ctx: Any,
+        tensor: torch.Tensor,
+        action: Callable[[Hashable, torch.Tensor, _Keys], torch.Tensor],
+        key: Hashable,
+        following: _Keys,
     ) -> torch.Tensor:
-        ctx.route = gradients, key, following
+        ctx.route = action, key, following
         return tensor
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        gradients, key, following = ctx.route
-        return gradients.park(key, incoming[0], following), None, None, None
-
-
-class _Restore(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, tensor: torch.Tensor, gradients: Gradients, key: Hashable, following: _Keys
-    ) -> torch.Tensor:
-        ctx.route = gradients, key, following
-        return tensor
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        gradients, key, following = ctx.route
-        return gradients.add_back(key, incoming[0], following), None, None, None
+        action, key, following = ctx.route
+        return action(key, incoming[0], following), None, None, None

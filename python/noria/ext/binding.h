@@ -53,6 +53,8 @@ PyTypeObject *noria_py_add_type(PyObject *module, PyType_Spec *spec);
 /* The last step of a tp_dealloc. */
 void noria_py_free(PyObject *self);
 
+enum { NORIA_PY_DLPACK_CPU = 1 };
+
 /* A DLPack capsule of `bytes` bytes at `data`, as 1-d uint8. `drop(context)` is called exactly
  * once: when the tensor's last view dies, when the capsule dies unused, or at once if this returns
  * NULL. It may run on any thread, without the GIL, and after Python has shut down. */

@@ -7,8 +7,6 @@
 
 #include "binding.h"
 
-enum { NORIA_PY_DLPACK_CPU = 1 };
-
 typedef struct {
     PyObject ob_base;
     noria_runtime *rt;

@@ -3,7 +3,7 @@
 #include "device.h"
 #include "noria.h"
 
-enum { DLPACK_CPU = 1, MAX_FOLLOWING = 64 };
+enum { MAX_FOLLOWING = 64 };
 
 typedef struct {
     PyObject ob_base;
@@ -209,8 +209,8 @@ static void settle_raised(raised *kept, noria_status status) {
 /* The parcel's owner, or a DLPack capsule where the memory is the stash's own. */
 static PyObject *hand_over(const noria_parcel *parcel) {
     if (parcel->release == release_owner) return parcel->context;
-    return noria_py_export((char *)parcel->buffer + parcel->offset, parcel->bytes, DLPACK_CPU, 0,
-                           parcel->release, parcel->context);
+    return noria_py_export((char *)parcel->buffer + parcel->offset, parcel->bytes,
+                           NORIA_PY_DLPACK_CPU, 0, parcel->release, parcel->context);
 }
 
 static PyObject *stash_take(PyObject *object, PyObject *args) {

@@ -99,6 +99,20 @@ def assert_equal(actual, expected):
             assert one == other or other != other
 
 
+def difference(operator, context, run):
+    """What goes wrong when `run(convert)` gets ghosts instead of plain tensors, if anything."""
+    try:
+        expected = run(copy_with_storage)
+    except Exception:  # such as an in-place variant that must broadcast, or a missing derivative
+        return None
+    try:
+        assert_equal(run(partial(as_ghost, context)), expected)
+    except Exception as error:
+        if REFUSED.get(operator.name, "\0") not in str(error):
+            return f"{error!r:.300}"
+    return None
+
+
 def failures_of(operator, context, mode):
     dtypes = DTYPES if mode is torch.no_grad else DTYPES[:1]
     for dtype in filter(lambda dtype: operator.supports_dtype(dtype, "cpu"), dtypes):
@@ -106,17 +120,9 @@ def failures_of(operator, context, mode):
         variants = filter(None, (operator.op, operator.inplace_variant))
         for sample, function in itertools.product(samples, variants):
             with mode():
-                try:
-                    expected = outcome(function, sample, copy_with_storage)
-                except Exception:  # such as an in-place variant on an input that must broadcast
-                    continue
-                try:
-                    assert_equal(
-                        outcome(function, sample, lambda t: as_ghost(context, t)), expected
-                    )
-                except Exception as error:
-                    if REFUSED.get(operator.name, "\0") not in str(error):
-                        yield f"{operator.full_name} {dtype} {function}: {error!r:.300}"
+                found = difference(operator, context, partial(outcome, function, sample))
+            if found:
+                yield f"{operator.full_name} {dtype} {function}: {found}"
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -159,15 +165,8 @@ def gradient_failures_of(operator, context):
         count = min(3, sum(isinstance(each, torch.Tensor) for each in given))
         for place, frozen in itertools.product(range(count), (True, False)):
             run = partial(gradients_of, operator.op, sample, place, frozen=frozen)
-            try:
-                expected = run(copy_with_storage)
-            except Exception:  # such as an argument that has no derivative
-                continue
-            try:
-                assert_equal(run(partial(as_ghost, context)), expected)
-            except Exception as error:
-                if REFUSED.get(operator.name, "\0") not in str(error):
-                    yield f"{operator.full_name} {place=} {frozen=}: {error!r:.300}"
+            if found := difference(operator, context, run):
+                yield f"{operator.full_name} {place=} {frozen=}: {found}"
 
 
 @pytest.mark.filterwarnings("ignore")
